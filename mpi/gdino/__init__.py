@@ -1,0 +1,5 @@
+"""MM-Grounding-DINO. Start at model.py.
+
+Shapes: B images, S image tokens over all levels, T text tokens, Q queries, C classes, D width.
+Boxes are (cx, cy, w, h) as fractions of the input's width and height.
+"""

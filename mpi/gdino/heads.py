@@ -1,0 +1,52 @@
+"""From features to token logits and boxes, and the query selection that first uses them."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import MLP
+
+from mpi.gdino.config import Config
+from mpi.gdino.grid import Grid
+
+
+class Head(nn.Module):
+    """Always in fp32: bf16 has 8 bits, which cannot place a box within a pixel of a large tile."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.tensor([-math.log(99)]))  # every score starts near 0.01
+        self.mlp = MLP(width, [width, width, 4])
+
+    def logits(self, x: Tensor, text: Tensor) -> Tensor:
+        """(B, Q, T): there is no classifier, only the likeness of a query to each text token."""
+        with torch.autocast(x.device.type, enabled=False):
+            return x.float() @ text.mT / math.sqrt(x.shape[-1]) + self.bias
+
+    def boxes(self, x: Tensor, start: Tensor) -> Tensor:
+        """(B, Q, 4): a correction to the boxes whose logits are `start`."""
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.sigmoid(start + self.mlp(x.float()))
+
+
+class QuerySelection(nn.Module):
+    """The image tokens most like any text token propose the decoder's first boxes."""
+
+    def __init__(self, c: Config) -> None:
+        super().__init__()
+        self.queries = c.queries
+        self.project = nn.Linear(c.width, c.width)
+        self.norm = nn.LayerNorm(c.width)
+        self.head = Head(c.width)
+
+    def forward(self, image: Tensor, text: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+        # As in pretraining, a token at the very edge loses its features and proposes (1, 1, 1, 1).
+        anchors = grid.anchors()
+        valid = ((anchors > 0.01) & (anchors < 0.99)).all(1, keepdim=True)  # (S, 1)
+        start = anchors.logit().masked_fill(~valid, math.inf)
+        tokens = self.norm(self.project(image * valid))
+
+        logits = self.head.logits(tokens, text)  # (B, S, T)
+        best = torch.topk(logits.amax(2), min(self.queries, len(anchors))).indices  # (B, Q)
+        batch = torch.arange(len(image), device=image.device)[:, None]
+        return logits[batch, best], self.head.boxes(tokens[batch, best], start[best])

@@ -1,0 +1,58 @@
+"""Class names as one sentence, "[CLS] car . traffic light . [SEP]", in which each stands alone."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import BertTokenizer
+
+from mpi.errors import InputError
+
+MAX_TOKENS = 256
+
+
+class Prompt(NamedTuple):
+    text: Tensor  # (T, D): BERT's output, projected
+    ids: Tensor  # (T,)
+    positions: Tensor  # (T,): counts from 0 in each block
+    blocked: Tensor  # (T, T): True between tokens of different blocks
+    class_tokens: Tensor  # (C, T): 1 on the tokens that spell each class
+
+
+def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
+    """Everything in a Prompt after its text."""
+    if isinstance(classes, str) or not classes:
+        raise InputError('give the classes as a list of names, such as ["car", "traffic light"]')
+    tokens, owners = ["[CLS]"], [-1]
+    spelled: dict[tuple[str, ...], str] = {}
+    for label, name in enumerate(classes):
+        # As in pretraining, a remark in brackets is dropped and an underscore is a space.
+        words = tuple(tokenizer.tokenize(re.sub(r"\(.*\)", "", name).replace("_", " ").lower()))
+        if not words:
+            raise InputError(f"class {name!r} has no words outside brackets: rename it")
+        if words in spelled:
+            raise InputError(
+                f"classes {spelled[words]!r} and {name!r} both read as {' '.join(words)!r}: rename one"
+            )
+        spelled[words] = name
+        tokens += [*words, "."]
+        owners += [label] * len(words) + [-1]
+    tokens, owners = [*tokens, "[SEP]"], [*owners, -1]
+    if len(tokens) > MAX_TOKENS:
+        first = next(classes[i] for i in owners[MAX_TOKENS - 2 :] if i >= 0)  # 2 for ". [SEP]"
+        raise InputError(
+            f"the class names make {len(tokens)} tokens and the limit is {MAX_TOKENS}: "
+            f"{first!r} is the first that does not fit"
+        )
+
+    ends_block = torch.tensor([token in ("[CLS]", "[SEP]", ".", "?") for token in tokens]).long()
+    block = ends_block.cumsum(0) - ends_block
+    same_block = block[:, None] == block
+    return [
+        torch.tensor(tokenizer.convert_tokens_to_ids(tokens)),
+        same_block.tril(-1).sum(1),
+        ~same_block,
+        (torch.arange(len(classes))[:, None] == torch.tensor(owners)).float(),
+    ]

@@ -1,0 +1,73 @@
+"""The released checkpoints, in mmdetection's layout or the hub's, as our state dict."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mpi.gdino.config import BASE, LARGE, TINY, Config
+
+LINES = Path(__file__).with_name("names.txt").read_text().splitlines()
+NAMES = [line.split() for line in LINES if line and not line.startswith("#")]
+RULES = [
+    (re.compile(rf"\b{re.escape(ours)}\b".replace(r"\*", r"(\d+)")), *theirs)
+    for ours, *theirs in NAMES
+]
+# Index tables that the model computes for itself, and a norm that transformers saves but never runs.
+UNUSED = re.compile(r"(relative_position_index|position_ids|swin\.layernorm\.(weight|bias))$")
+
+
+def released_name(name: str, hub: bool, c: Config) -> str:
+    for ours, in_mmdet, in_hub in RULES:
+        if (theirs := in_hub if hub else in_mmdet) != "=":
+            name = ours.sub(theirs.replace("*", r"\1"), name)
+    return name.replace(f"neck.convs.{len(c.strides) - 1}", "neck.extra_convs.0")
+
+
+def released_config(state: dict[str, Tensor]) -> Config:
+    """T, B or L, by the width of the norms in Swin's first stage."""
+    norms = [x for name, x in state.items() if re.search(r"\.0\.blocks\.\d\.\w*norm", name)]
+    widths = [x.numel() for x in norms]
+    return max((TINY, BASE, LARGE), key=lambda c: widths.count(c.swin_width))
+
+
+def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> dict[str, Tensor]:
+    """Fill every name in `wanted`, using every tensor in `state`."""
+    hub = any(name.startswith("model.") for name in state)
+    # The hub's files keep the decoder's heads under either of two prefixes.
+    state = {
+        re.sub(r"^model\.decoder\.(?=(bbox|class)_embed)", "", name): x
+        for name, x in state.items()
+        if not UNUSED.search(name)
+    }
+    ours = {}
+    for name, like in wanted.items():
+        theirs = released_name(name, hub, c)
+        if hub and name == "label_embed.weight":  # not in the hub's files: learned queries stand in
+            ours[name] = ours["query_embed.weight"][: len(like)].clone()
+        elif "{}" in theirs:
+            parts = [theirs.format(part) for part in ("query", "key", "value")]
+            ours[name] = torch.cat([take(state, part, like.chunk(3)[0]) for part in parts])
+        else:
+            ours[name] = take(state, theirs, like)
+        if not hub and name.startswith(
+            "swin.merges"
+        ):  # from (channel, dy, dx) to (dx, dy, channel)
+            ours[name] = ours[name].unflatten(-1, (-1, 2, 2)).transpose(-1, -3).flatten(-3)
+    return ours | take_all(state, {})
+
+
+def take(state: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
+    if name not in state:
+        raise ValueError(f"tensor {name} is missing")
+    x = torch.atleast_1d(state.pop(name))
+    if x.shape != like.shape:
+        raise ValueError(f"tensor {name} has shape {tuple(x.shape)}, not {tuple(like.shape)}")
+    return x.float()
+
+
+def take_all(state: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+    if extra := state.keys() - wanted.keys():
+        raise ValueError(f"tensor {min(extra)} is not part of this model")
+    return {name: take(state, name, like) for name, like in wanted.items()}

@@ -1,0 +1,81 @@
+"""The paper's method: a multi-head positional (MHP) encoder that makes one p_i for each point.
+
+The detector adds them to its latent features, h'_i = h_i + p_i (Eq. 1), on the lines marked MPI.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mpi.errors import InputError
+from mpi.gdino.layers import sinusoid
+
+POINTS = ("bert", "swin") + tuple(
+    f"{part}.{layer}.{side}"
+    for part in ("enhancer", "decoder")
+    for layer in range(6)
+    for side in ("text", "image")
+)
+GROUPS = {"input": POINTS[:2], "enhancer": POINTS[2:14], "decoder": POINTS[14:]}  # Table II
+
+
+def select_points(names: Sequence[str]) -> list[str]:
+    """Expand group names, and put the points in the model's order."""
+    chosen = {point for name in names for point in GROUPS.get(name, [name])}
+    if unknown := chosen - set(POINTS):
+        raise InputError(
+            f"unknown point {min(unknown)!r}: use {', '.join(GROUPS)}, or names such as "
+            "bert, swin, enhancer.0.text and decoder.5.image"
+        )
+    return [point for point in POINTS if point in chosen]
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.gate = nn.Linear(dim, dim)
+        self.value = nn.Linear(dim, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(self.gate(x)) * self.value(x)
+
+
+def tiny_mlp(dim: int, width: int) -> nn.Sequential:
+    """One head. Projecting before the mixer is our reading: it gives Table III's counts."""
+    projection = nn.Linear(dim, width)
+    nn.init.zeros_(projection.weight)  # p_i starts at 0, so step 0 is the zero-shot model
+    nn.init.zeros_(projection.bias)
+    return nn.Sequential(
+        *(nn.Linear(dim, dim), nn.LayerNorm(dim), SwiGLU(dim)),
+        *(nn.Linear(dim, dim), nn.LayerNorm(dim), SwiGLU(dim)),
+        projection,
+    )
+
+
+class MHPEncoder(nn.Module):
+    """Sinusoids, then M tiny MLPs, then a mixer. It never sees the image or the words."""
+
+    def __init__(self, heads: int = 12, points: Sequence[str] = POINTS, width: int = 256) -> None:
+        super().__init__()
+        self.points = select_points(points)
+        self.dim = width // 4  # D = 64 at full size
+        self.heads = nn.ModuleList(tiny_mlp(self.dim, width) for _ in range(heads))
+        self.mixer = nn.Parameter(torch.randn(len(self.points), heads) / heads**0.5)  # A: (N, M)
+
+    def forward(self, text_tokens: int, image_tokens: int) -> dict[str, Tensor]:
+        """p_i by name: (text_tokens, width) at text points, (image_tokens, width) at the others."""
+        positions = torch.arange(max(text_tokens, image_tokens), device=self.mixer.device)
+        e = sinusoid(positions, self.dim)  # Eq. (2): (L, D)
+        # The MLPs are cheap but their activations are large, so the backward pass recomputes them.
+        heads = torch.stack([checkpoint(mlp, e, use_reentrant=False) for mlp in self.heads])
+
+        def mix(rows: list[int], length: int) -> dict[str, Tensor]:
+            p = torch.tensordot(self.mixer[rows], heads[:, :length], dims=1)  # Eq. (3)
+            return dict(zip([self.points[i] for i in rows], p, strict=True))
+
+        text = [i for i, name in enumerate(self.points) if name.endswith(("bert", "text"))]
+        image = [i for i in range(len(self.points)) if i not in text]
+        return mix(text, text_tokens) | mix(image, image_tokens)
