@@ -1,0 +1,95 @@
+"""Finding weights: by name, on the hub, at a URL or on disk. No file can run code."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from torch import Tensor
+
+from mpi.errors import InputError, reading
+from mpi.files import read_tensors
+
+NANO = Path(__file__).with_name("nano.safetensors")
+RELEASED = {
+    "tiny": "openmmlab-community/mm_grounding_dino_tiny_o365v1_goldg_grit_v3det",
+    "base": "openmmlab-community/mm_grounding_dino_base_o365v1_goldg_v3det",
+    "large": "openmmlab-community/mm_grounding_dino_large_o365v2_oiv6_goldg",
+}
+# What mmengine pickles beside the tensors. Each is read as an Inert, so none of it runs.
+PICKLED = [
+    "mmengine.logging.history_buffer.HistoryBuffer",
+    *("builtins.getattr", "__builtin__.getattr", "numpy.dtype", "numpy.ndarray"),
+    *(
+        f"numpy.{core}.multiarray.{f}"
+        for core in ("core", "_core")
+        for f in ("scalar", "_reconstruct")
+    ),
+]
+
+
+class Inert:
+    def __init__(self, *ignored: Any) -> None: ...
+    def __setstate__(self, ignored: Any) -> None: ...
+
+
+def is_local(weights: str) -> bool:
+    return weights != "nano" and weights not in RELEASED and Path(weights).exists()
+
+
+def find(weights: str) -> Path:
+    """The weights' file, downloaded if need be."""
+    path = Path(weights)
+    if weights == "nano":
+        return NANO
+    if is_local(weights):
+        own = path / "tuned.safetensors"
+        return path if path.is_file() else own if own.exists() else path / "model.safetensors"
+    if re.match("https?://", weights):
+        name = (
+            hashlib.sha256(weights.encode()).hexdigest()[:16] + Path(weights.split("?")[0]).suffix
+        )
+        cached = Path(torch.hub.get_dir(), "checkpoints", name)
+        if not cached.exists():
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with reading(weights, "weights"):
+                torch.hub.download_url_to_file(weights, str(cached))
+        return cached
+    if weights in RELEASED or re.fullmatch(
+        r"\w[\w.-]*/[\w.-]+(?<!\.pth)(?<!\.safetensors)", weights
+    ):
+        advice = "copy its files to a folder and pass --weights FOLDER"
+        return download(RELEASED.get(weights, weights), "model.safetensors", advice)
+    raise InputError(
+        f"no weights at {weights}: --weights takes tiny, base, large, nano, a path, a URL or a hub id"
+    )
+
+
+def download(repository: str, file: str, advice: str) -> Path:
+    try:
+        return Path(hf_hub_download(repository, file))
+    except Exception as error:
+        raise InputError(f"cannot get {file} from huggingface.co/{repository}: {advice}") from error
+
+
+def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if path.suffix == ".safetensors":
+        return read_tensors(path)
+    inert: list[Any] = [(Inert, name) for name in PICKLED]
+    with reading(path, "a checkpoint of plain tensors"), torch.serialization.safe_globals(inert):
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return dict(checkpoint.get("state_dict", checkpoint)), {}
+
+
+def bert_vocabulary(folder: Path) -> dict[str, int]:
+    """From the tokenizer's files beside the weights, or else from the hub."""
+    if (path := folder / "tokenizer.json").exists():
+        with reading(path, "a tokenizer"):
+            return json.loads(path.read_bytes())["model"]["vocab"]
+    if not (path := folder / "vocab.txt").exists():
+        path = download("google-bert/bert-base-uncased", "vocab.txt", f"put a copy in {folder}")
+    with reading(path, "a vocabulary"):
+        return {token: i for i, token in enumerate(path.read_text("utf-8-sig").split())}

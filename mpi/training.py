@@ -1,0 +1,60 @@
+"""One optimiser step's gradients, from as many forward passes as memory needs."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mpi import devices
+from mpi.data.batches import Batch
+from mpi.data.images import normalise
+from mpi.gdino.model import GroundingDINO
+from mpi.gdino.prompt import Prompt
+from mpi.loss import Target
+from mpi.loss.denoising import shake
+from mpi.loss.terms import loss_terms
+
+RATES = {"mpi": 2.5e-3, "full": 1e-4}  # at width 256
+
+
+def default_rate(method: str, width: int) -> float:
+    """Adam moves a layer's output in proportion to its width, so a narrow model needs more."""
+    return RATES[method] * 256 / width
+
+
+def cosine(step: int, steps: int) -> float:
+    return (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def backward(
+    model: GroundingDINO, batch: Batch, prompt: Prompt, micro_batch: int, precision: str | None
+) -> Tensor:
+    """Add this process's share of the batch to the gradients, and return its share of the loss."""
+    device = model.device
+    denoising = shake(
+        batch.targets, model.config.denoising, torch.Generator().manual_seed(batch.seed)
+    )
+
+    # p and the text are the same for every tile. Cut the graph at them, collect their gradients
+    # over all the forward passes, and only then go back through the MHP encoder (and BERT).
+    with devices.autocast(device, precision):
+        shared = {"text": prompt.text, **model.insertions((batch.size, batch.size), prompt)}
+    roots = {name: x for name, x in shared.items() if isinstance(x, Tensor) and x.requires_grad}
+    leaves = {name: x.detach().requires_grad_() for name, x in roots.items()}
+    prompt = prompt._replace(text=leaves.get("text", prompt.text))
+
+    total = torch.zeros((), device=device)
+    for start in range(0, len(batch.pixels), micro_batch):
+        pixels = batch.pixels[start : start + micro_batch]
+        tiles = slice(batch.first + start, batch.first + start + len(pixels))
+        targets = [Target(*(x.to(device) for x in target)) for target in batch.targets[tiles]]
+        with devices.autocast(device, precision):
+            out = model(
+                normalise(pixels, device), prompt, shared | leaves, denoising.part(tiles, device)
+            )
+        loss = loss_terms(out, targets, prompt.class_tokens, denoising.groups, batch.targets).sum()
+        loss.backward()
+        total += loss.detach()
+    if batch.pixels:
+        torch.autograd.backward(list(roots.values()), [x.grad for x in leaves.values()])
+    return total

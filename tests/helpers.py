@@ -1,0 +1,57 @@
+"""What several test files and the benchmark share."""
+
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+CLASSES = "people rider bicycle motor vehicle traffic-sign traffic-light traffic-camera warning-cone".split()
+# The ids that bert-base-uncased gives these tokens, so that no test needs the hub for them.
+IDS = {
+    "[PAD]": 0, "[UNK]": 100, "[CLS]": 101, "[SEP]": 102, "[MASK]": 103, "-": 1011, ".": 1012,
+    "?": 1029, "people": 2111, "light": 2422, "sign": 3696, "traffic": 4026, "vehicle": 4316,
+    "camera": 4950, "motor": 5013, "warning": 5432, "rider": 7945, "bicycle": 10165, "cone": 13171,
+}  # fmt: skip
+
+
+def write_vocabulary(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    tokens = {id: token for token, id in IDS.items()}
+    (folder / "vocab.txt").write_text("\n".join(tokens.get(i, f"word{i}") for i in range(30522)))
+
+
+def close(ours, theirs, tolerance):
+    torch.testing.assert_close(ours, torch.as_tensor(theirs), atol=tolerance, rtol=0)
+
+
+def relative_error(ours, theirs):
+    theirs = torch.as_tensor(theirs)
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+@contextmanager
+def selecting(indices=None):
+    """Record the query selection's (scores, choice), and replace its choice by `indices`.
+
+    Rank r gets learned query r, so two near-equal scores that trade places change two outputs.
+    """
+    topk, seen = torch.topk, []
+
+    def choose(scores, k, dim=-1):
+        own = topk(scores, k, dim)
+        seen.append((scores.detach(), own.indices))
+        chosen = own.indices if indices is None else torch.as_tensor(indices).long()
+        return torch.return_types.topk((scores.gather(1, chosen), chosen))
+
+    with mock.patch("torch.topk", choose):
+        yield seen
+
+
+def wake(mhp, scale=0.05):
+    """Give a new MHP encoder, whose output is zero, something to say."""
+    for head in mhp.heads:
+        torch.nn.init.normal_(head[-1].weight, std=scale)
+        torch.nn.init.normal_(head[-1].bias, std=scale)
+    return mhp
