@@ -25,10 +25,9 @@ def evaluate(args: Namespace) -> None:
     out = devices.on_first(lambda: output_folder(args.out, "eval"))
     model = None if args.detections else load(args.weights, args.tuned).to(device)
     tuning = model.tuning if model else None
-    seed = args.seed or 0
 
     if args.data:  # a tuned file's seed holds out the images that its training did
-        data = read_split(args.data, args.split, tuning.seed if tuning else seed, bool(model))
+        data = read_split(args.data, args.split, tuning.seed if tuning else args.seed, bool(model))
     else:
         data = read_coco(args.annotations, args.images if model else [])
     for note in data.notes:
@@ -37,7 +36,7 @@ def evaluate(args: Namespace) -> None:
         data = without_unused(data, tuning.classes)
     results = {} if model else read_results(args.detections, data)
     if args.subset:
-        data = subset(data, args.subset, seed)
+        data = subset(data, args.subset, args.seed)
 
     if model:
         title = "tuned" if tuning else "zero-shot"

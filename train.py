@@ -19,7 +19,7 @@ def train(args: Namespace) -> None:
     from tqdm import tqdm
 
     from mpi import devices
-    from mpi.checkpoints import Checkpoints, stop_requests
+    from mpi.checkpoints import FIXED_FLAGS, Checkpoints, stop_requests
     from mpi.data.batches import Batches, digest
     from mpi.data.scenes import write_scenes
     from mpi.data.splits import training_splits
@@ -61,36 +61,25 @@ def train(args: Namespace) -> None:
     prompt = model.prompt(data.classes)
     parameters = trained(model)
     trainable = sum(x.numel() for x in parameters.values())
-    devices.say(
-        f"{trainable:,} trainable of {sum(x.numel() for x in model.parameters()):,} parameters"
-    )
-    devices.say(
-        f"{len(data.photos)} images, {len(batches.tiles)} tiles, {steps} steps on {device}, into {out}"
-    )
+    total = sum(x.numel() for x in model.parameters())
+    devices.say(f"{trainable:,} trainable of {total:,} parameters")
+    devices.say(f"{len(batches.tiles)} tiles from {len(data.photos)} images; {device}; into {out}")
 
     # The optimiser, and where a stopped run left it.
     rate = args.lr or default_rate(args.method, model.config.width)
     optimizer = torch.optim.AdamW(parameters.values(), rate, weight_decay=1e-4, fused=True)
     micro_batch = args.micro_batch or devices.micro_batch(model, tiling.size)
-    settings = {
-        f"--{flag}": getattr(args, flag) for flag in ("method", "heads", "seed", "precision")
-    }
-    settings |= {f"--{flag}": value for flag, value in asdict(tiling).items()}
-    settings |= {
-        "--points": points,
-        "--weights": tuning.fingerprint,
-        "--batch-size": args.batch_size,
-        "--lr": rate,
-    }
-    settings |= {
-        "the class list": data.classes,
-        "the data": digest(data),
-        "the number of steps": steps,
-    }
+    flags = vars(args) | asdict(tiling) | {"points": points, "lr": rate}
+    settings = {f"--{flag.replace('_', '-')}": flags[flag] for flag in FIXED_FLAGS}
+    settings |= {"--weights": tuning.fingerprint, "the class list": data.classes}
+    settings |= {"the data": digest(data), "the number of steps": steps}
     checkpoints = Checkpoints(out, settings, parameters, optimizer)
     done = checkpoints.restore() if args.resume else 0
     checkpoints.save(done)
 
+    gradients = [torch.zeros_like(x) for x in parameters.values()]  # so that none is ever None
+    for x, gradient in zip(parameters.values(), gradients, strict=True):
+        x.grad = gradient
     bar = tqdm(desc="tuning", initial=done, total=steps, unit="step", disable=devices.RANK > 0)
     with stop_requests() as stop, bar:
         clock = time.perf_counter()
@@ -98,15 +87,12 @@ def train(args: Namespace) -> None:
             optimizer.param_groups[0]["lr"] = lr = rate * cosine(step - 1, steps)
             if args.method == "full":  # BERT is learning too
                 prompt = model.prompt(data.classes)
-            for x in parameters.values():
-                x.grad = torch.zeros_like(x)
+            optimizer.zero_grad(set_to_none=False)
             loss = backward(model, batch, prompt, micro_batch, args.precision)
-            devices.add_up([loss, *(x.grad for x in parameters.values())])
+            devices.add_up([loss, *gradients])
             norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 0.1)
             if not (loss + norm).isfinite():
-                raise InputError(
-                    f"the loss is not finite at step {step}: try a lower --lr. The last checkpoint is intact"
-                )
+                raise InputError(f"the loss is not finite at step {step}: try a lower --lr")
             optimizer.step()
 
             seconds, clock = time.perf_counter() - clock, time.perf_counter()

@@ -16,6 +16,8 @@ from mpi.errors import InputError, reading
 from mpi.files import read_tensors, replacing, write_tensors
 
 SAVE_EVERY = 300  # seconds
+FIXED_FLAGS = ["method", "heads", "points", "paper", "tile", "overlap", "enlarge"]  # on --resume
+FIXED_FLAGS += ["seed", "batch_size", "lr", "precision"]
 
 
 class Checkpoints:

@@ -95,8 +95,10 @@ def detect_all(
             scores = class_scores(out.logits[-1], prompt.class_tokens).cpu()
             if scores.isnan().any():
                 raise InputError("the model's scores are not finite: its weights are damaged")
-            for (i, image, window, _), *raw in zip(batch, out.boxes[-1].cpu(), scores, strict=True):
-                yield i, place(pick(*raw, threshold, at_least), window, image.size, tiling)
+            boxes = out.boxes[-1].cpu()
+            for b, (i, image, window, _) in enumerate(batch):
+                found = pick(boxes[b], scores[b], threshold, at_least)
+                yield i, place(found, window, image.size, tiling)
 
     for _, tiles in groupby(run_tiles(), key=lambda tile: tile[0]):
         boxes, scores, labels = merge([found for _, found in tiles])

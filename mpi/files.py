@@ -54,7 +54,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def output_folder(out: Path | None, name: str, resume: bool = False) -> Path:
-    """An empty folder, by default the first free of runs/NAME, runs/NAME-2, ...; or the last run's."""
+    """By default the first free one of runs/NAME, runs/NAME-2, ...; to resume, the last in use."""
     if out is None:
         for number in count(1):
             free = Path("runs", name if number == 1 else f"{name}-{number}")

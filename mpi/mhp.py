@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mpi.errors import InputError
-from mpi.gdino.layers import sinusoid
+from mpi.gdino.layers import pieces, sinusoid
 
 POINTS = ("bert", "swin") + tuple(
     f"{part}.{layer}.{side}"
@@ -67,15 +67,21 @@ class MHPEncoder(nn.Module):
 
     def forward(self, text_tokens: int, image_tokens: int) -> dict[str, Tensor]:
         """p_i by name: (text_tokens, width) at text points, (image_tokens, width) at the others."""
-        positions = torch.arange(max(text_tokens, image_tokens), device=self.mixer.device)
-        e = sinusoid(positions, self.dim)  # Eq. (2): (L, D)
-        # The MLPs are cheap but their activations are large, so the backward pass recomputes them.
-        heads = torch.stack([checkpoint(mlp, e, use_reentrant=False) for mlp in self.heads])
-
-        def mix(rows: list[int], length: int) -> dict[str, Tensor]:
-            p = torch.tensordot(self.mixer[rows], heads[:, :length], dims=1)  # Eq. (3)
-            return dict(zip([self.points[i] for i in rows], p, strict=True))
-
         text = [i for i, name in enumerate(self.points) if name.endswith(("bert", "text"))]
         image = [i for i in range(len(self.points)) if i not in text]
-        return mix(text, text_tokens) | mix(image, image_tokens)
+        p = {}
+        for rows, length in [(text, text_tokens), (image, image_tokens)]:
+            positions = torch.arange(length, device=self.mixer.device)
+            # The MLPs are cheap but their activations are large, so the backward pass redoes them.
+            parts = [
+                checkpoint(self.encode, x, rows, use_reentrant=False) for x in pieces(positions)
+            ]
+            for i, *p_i in zip(rows, *parts, strict=True):
+                p[self.points[i]] = torch.cat(p_i)
+        return p
+
+    def encode(self, positions: Tensor, rows: list[int]) -> Tensor:
+        """(L,) to (len(rows), L, width), for these rows of the mixer."""
+        e = sinusoid(positions, self.dim)  # Eq. (2): (L, D)
+        heads = torch.stack([mlp(e) for mlp in self.heads])  # (M, L, width)
+        return torch.tensordot(self.mixer[rows], heads, dims=1)  # Eq. (3)

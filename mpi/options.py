@@ -101,7 +101,7 @@ def eval_flags(argv: list[str] | None) -> Namespace:
     add("--threshold", type=positive, default=0.3, help="least score to draw (default 0.3)")
     add("--detections", type=Path, metavar="FILE", help="score these COCO results, with no model")
     add("--subset", type=count, metavar="N", help="score only N images, chosen by --seed")
-    add("--seed", type=whole, help="default: the tuned file's, or 0")
+    add("--seed", type=whole, default=0, help="of --subset, and of a zero-shot held-out split")
     args = parse(parser, argv)
 
     args.labelled = bool(args.data or args.annotations)

@@ -19,6 +19,7 @@ RELEASED = {
     "base": "openmmlab-community/mm_grounding_dino_base_o365v1_goldg_v3det",
     "large": "openmmlab-community/mm_grounding_dino_large_o365v2_oiv6_goldg",
 }
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.pth)(?<!\.safetensors)")
 # What mmengine pickles beside the tensors. Each is read as an Inert, so none of it runs.
 PICKLED = [
     "mmengine.logging.history_buffer.HistoryBuffer",
@@ -49,23 +50,17 @@ def find(weights: str) -> Path:
         own = path / "tuned.safetensors"
         return path if path.is_file() else own if own.exists() else path / "model.safetensors"
     if re.match("https?://", weights):
-        name = (
-            hashlib.sha256(weights.encode()).hexdigest()[:16] + Path(weights.split("?")[0]).suffix
-        )
-        cached = Path(torch.hub.get_dir(), "checkpoints", name)
+        name = hashlib.sha256(weights.encode()).hexdigest()[:16]
+        cached = Path(torch.hub.get_dir(), "checkpoints", name + Path(weights.split("?")[0]).suffix)
         if not cached.exists():
             cached.parent.mkdir(parents=True, exist_ok=True)
             with reading(weights, "weights"):
                 torch.hub.download_url_to_file(weights, str(cached))
         return cached
-    if weights in RELEASED or re.fullmatch(
-        r"\w[\w.-]*/[\w.-]+(?<!\.pth)(?<!\.safetensors)", weights
-    ):
+    if weights in RELEASED or HUB_ID.fullmatch(weights):
         advice = "copy its files to a folder and pass --weights FOLDER"
         return download(RELEASED.get(weights, weights), "model.safetensors", advice)
-    raise InputError(
-        f"no weights at {weights}: --weights takes tiny, base, large, nano, a path, a URL or a hub id"
-    )
+    raise InputError(f"no weights at {weights}: use tiny, base, large, nano, a path, URL or hub id")
 
 
 def download(repository: str, file: str, advice: str) -> Path:

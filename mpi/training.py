@@ -31,6 +31,8 @@ def backward(
 ) -> Tensor:
     """Add this process's share of the batch to the gradients, and return its share of the loss."""
     device = model.device
+    if not batch.pixels:  # an epoch's last batch may have fewer tiles than there are processes
+        return torch.zeros((), device=device)
     denoising = shake(
         batch.targets, model.config.denoising, torch.Generator().manual_seed(batch.seed)
     )
@@ -38,7 +40,7 @@ def backward(
     # p and the text are the same for every tile. Cut the graph at them, collect their gradients
     # over all the forward passes, and only then go back through the MHP encoder (and BERT).
     with devices.autocast(device, precision):
-        shared = {"text": prompt.text, **model.insertions((batch.size, batch.size), prompt)}
+        shared = {"text": prompt.text, **model.insertions(batch.pixels[0].shape[:2], prompt)}
     roots = {name: x for name, x in shared.items() if isinstance(x, Tensor) and x.requires_grad}
     leaves = {name: x.detach().requires_grad_() for name, x in roots.items()}
     prompt = prompt._replace(text=leaves.get("text", prompt.text))
@@ -55,6 +57,5 @@ def backward(
         loss = loss_terms(out, targets, prompt.class_tokens, denoising.groups, batch.targets).sum()
         loss.backward()
         total += loss.detach()
-    if batch.pixels:
-        torch.autograd.backward(list(roots.values()), [x.grad for x in leaves.values()])
+    torch.autograd.backward(list(roots.values()), [x.grad for x in leaves.values()])
     return total

@@ -4,12 +4,14 @@ import shutil
 
 import pytest
 import torch
-from helpers import write_vocabulary
-from reference import synthetic_weights
-from safetensors.torch import save_file
+from helpers import write_stand_in
+from hypothesis import settings
 
 import mpi
 from mpi.data.scenes import write_scenes
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
+settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
@@ -22,22 +24,7 @@ def seeded():
 def stand_in(tmp_path_factory):
     """The path of full-size stand-in weights, by Swin size and layout."""
     folder = tmp_path_factory.mktemp("weights")
-    state = functools.lru_cache(1)(synthetic_weights.make_state_dict)
-
-    @functools.cache
-    def write(variant, layout):
-        home = folder / f"{variant}-{layout}"
-        write_vocabulary(home)
-        if layout == "hub":
-            save_file(
-                synthetic_weights.to_hub_layout(state(variant), variant), home / "model.safetensors"
-            )
-            return home
-        checkpoint = {"meta": {}, "state_dict": state(variant)}
-        torch.save(checkpoint, home / "weights.pth", _use_new_zipfile_serialization=False)
-        return home / "weights.pth"
-
-    yield write
+    yield functools.cache(lambda *kind: write_stand_in(folder / "-".join(kind), *kind))
     shutil.rmtree(folder)  # several gigabytes
 
 

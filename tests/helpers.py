@@ -1,13 +1,17 @@
 """What several test files and the benchmark share."""
 
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from unittest import mock
 
 import torch
+from reference.synthetic_weights import make_state_dict, to_hub_layout
+from safetensors.torch import save_file
 
 ROOT = Path(__file__).parent.parent
-CLASSES = "people rider bicycle motor vehicle traffic-sign traffic-light traffic-camera warning-cone".split()
+CLASSES = ["people", "rider", "bicycle", "motor", "vehicle"]
+CLASSES += ["traffic-sign", "traffic-light", "traffic-camera", "warning-cone"]
 # The ids that bert-base-uncased gives these tokens, so that no test needs the hub for them.
 IDS = {
     "[PAD]": 0, "[UNK]": 100, "[CLS]": 101, "[SEP]": 102, "[MASK]": 103, "-": 1011, ".": 1012,
@@ -16,10 +20,21 @@ IDS = {
 }  # fmt: skip
 
 
-def write_vocabulary(folder):
+stand_in_state = lru_cache(1)(make_state_dict)
+
+
+def write_stand_in(folder, variant, layout):
+    """Full-size weights with made-up values, as the hub or mmdetection would save them."""
     folder.mkdir(parents=True, exist_ok=True)
     tokens = {id: token for token, id in IDS.items()}
     (folder / "vocab.txt").write_text("\n".join(tokens.get(i, f"word{i}") for i in range(30522)))
+    state = stand_in_state(variant)
+    if layout == "hub":
+        save_file(to_hub_layout(state, variant), folder / "model.safetensors")
+        return folder
+    checkpoint = {"meta": {}, "state_dict": state}
+    torch.save(checkpoint, folder / "weights.pth", _use_new_zipfile_serialization=False)
+    return folder / "weights.pth"
 
 
 def close(ours, theirs, tolerance):

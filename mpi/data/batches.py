@@ -27,12 +27,11 @@ class Batch(NamedTuple):
     targets: list[Target]  # of every tile, because the loss is per box of the whole batch
     pixels: list[np.ndarray]  # of this process's tiles, which start at `first`
     first: int
-    size: int
     seed: int
 
 
 def pieces(photo: Photo, windows: list[Window]) -> tuple[np.ndarray, np.ndarray]:
-    """Each box clipped to each window, (windows, N, 4), and whether that piece is worth teaching."""
+    """Each box clipped to each window, (windows, N, 4), and whether to teach that piece."""
     x, y, side = np.array(windows)[:, :3, None].transpose(1, 0, 2)
     boxes = photo.boxes.clip(0, photo.size * 2)
     cut = boxes.clip(np.stack([x, y] * 2, -1), np.stack([x + side, y + side] * 2, -1))
@@ -54,10 +53,8 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
         if tiling.paper:  # and keeps each tile that an object touches, however little
             taught = (sides > 0).all(-1) & (photo.labels >= 0)
         wanted = (taught & (sides.max(-1) >= np.array(windows)[:, 4:])).any(1)
-        tiles += [Tile(photo, w) for w, keep in zip(windows, wanted, strict=True) if keep]
-        empty += [
-            Tile(photo, w) for w, some in zip(windows, taught.any(1), strict=True) if not some
-        ]
+        tiles += [Tile(photo, windows[i]) for i in np.flatnonzero(wanted)]
+        empty += [Tile(photo, windows[i]) for i in np.flatnonzero(~taught.any(1))]
     if not tiles:
         raise InputError(f"{data.name} has no box to train on")
     order = np.random.default_rng(seed).permutation(len(empty))
@@ -100,7 +97,7 @@ class Batches:
             first, last = (len(tiles) * rank // WORLD for rank in (RANK, RANK + 1))
             pixels = [self.pixels_of(tile) for tile in tiles[first:last]]
             seed = int(np.random.default_rng([self.seed, step, 1]).integers(2**32))
-            return Batch([target_of(t) for t in tiles], pixels, first, self.tiling.size, seed)
+            return Batch([target_of(t) for t in tiles], pixels, first, seed)
 
         return prefetch(load_one, zip(steps, self.plan(steps), strict=True), workers)
 

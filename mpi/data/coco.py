@@ -106,7 +106,7 @@ def real_classes(categories: dict[str, dict[str, Any]], used: set[str]) -> dict[
 
 
 def locate(file_names: list[str], roots: list[Path]) -> list[Path]:
-    """Under the root that has most of them. A tool may have written its own folders in the names."""
+    """Under the root that has most of them. A tool may have put its own folders in the names."""
     names = [name.replace("\\", "/") for name in file_names]
     bare = [name.rpartition("/")[2] for name in names]
     spellings = [names, bare] if len(set(bare)) == len(set(names)) else [names]
@@ -115,9 +115,8 @@ def locate(file_names: list[str], roots: list[Path]) -> list[Path]:
         key=lambda choice: sum((choice[0] / name).is_file() for name in choice[1][:100]),
     )
     if missing := [name for name in names if not (root / name).is_file()]:
-        raise InputError(
-            f"{len(missing)} of {len(names)} images are missing from {root}: {str(missing[:5])[1:-1]}"
-        )
+        some = ", ".join(missing[:5])
+        raise InputError(f"{len(missing)} of {len(names)} images are missing from {root}: {some}")
     return [root / name for name in names]
 
 

@@ -19,7 +19,8 @@ MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 MAX_PIXELS = 500_000_000
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit would warn about a 9504 px photo
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 @contextmanager

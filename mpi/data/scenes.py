@@ -93,7 +93,7 @@ def scene(
             left, right = (vanish - w / 2 + way * 1.7 * (foot - horizon) for way in (-1, 1))
             x, y = rng.uniform(max(0, left), min(width - w, right)), foot - h
         x, y = int(FINE * x) / FINE, int(FINE * y) / FINE
-        if all(x > X + W or X > x + w or y > Y + H or Y > y + h for _, (X, Y, W, H) in objects):
+        if all(x > a + c or a > x + w or y > b + d or b > y + h for _, (a, b, c, d) in objects):
             objects.append((name, [x, y, w, h]))
 
     for name, (x, y, w, h) in objects:
@@ -113,7 +113,7 @@ def write_scenes(
     width: int = 224,
     seed: int = 0,
 ) -> Path:
-    """A COCO-format data set with these splits. No scene is shared by two splits, sizes or seeds."""
+    """A COCO-format data set with these splits. Each split, size and seed has its own scenes."""
     (folder / "images").mkdir(parents=True, exist_ok=True)
     ids = {name: id for id, name in enumerate(SPRITES, 1)}
     for split, count in counts.items():

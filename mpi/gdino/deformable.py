@@ -19,15 +19,12 @@ class DeformableAttention(nn.Module):
 
     def forward(self, query: Tensor, reference: Tensor, image: Tensor, grid: Grid) -> Tensor:
         """query: (B, Q, D). reference: points (Q, 2) or boxes (B, Q, 4). image: (B, S, D)."""
-        offsets = self.offsets(query).unflatten(-1, (-1, 2)).mT.contiguous()  # (B, Q, 2, K)
-        size = (
-            grid.sizes.T.repeat_interleave(self.points, 1).repeat(1, self.heads).float()
-        )  # (2, K)
-        if (
-            reference.shape[-1] == 4
-        ):  # around a box, offsets scale with the box; else they are cells
-            offsets = offsets * (reference[..., 2:, None] * size / (2 * self.points))
-        xy = offsets + (reference[..., :2, None] * size - 0.5)
+        # Each of the K samples has an offset and the size of its level, both as (x, y) in cells.
+        xy = self.offsets(query).unflatten(-1, (-1, 2)).mT.contiguous().float()  # (B, Q, 2, K)
+        size = grid.sizes.T.repeat_interleave(self.points, 1).repeat(1, self.heads).float()
+        if reference.shape[-1] == 4:  # around a box, offsets scale with the box
+            xy = xy * (reference[..., 2:, None] * size / (2 * self.points))
+        xy.addcmul_(reference[..., :2, None], size).sub_(0.5)
 
         weights = self.weights(query).float().unflatten(-1, (self.heads, -1)).softmax(-1)
         weights = weights.unflatten(-1, (self.levels, self.points))

@@ -42,17 +42,18 @@ class Fusion(nn.Module):
         bias = torch.einsum("bthe,he->bht", keys, split(self.image_query.bias, 0))
         logits = split(folded.flatten(1, 2) @ image.mT, 1) + bias[..., None]  # (B, h, T, S)
 
-        # The image reads the text: W (sum of a v) = sum of a (W v)
+        # The image reads the text: W (sum of a v) + b = sum of a (W v + b), as the a sum to 1
         values = split(self.text_value(text), 2)
         values = torch.einsum("bthe,dhe->bhtd", values, split(self.image_out.weight, 1))
-        from_text = logits.softmax(2).flatten(1, 2).mT @ values.flatten(1, 2) + self.image_out.bias
+        values = self.image_gamma * (values + self.image_out.bias / self.heads)
+        from_text = logits.softmax(2).flatten(1, 2).mT @ values.flatten(1, 2)
 
-        # The text reads the image: sum of a (W x + b) = W (sum of a x) + b, as the a sum to 1
+        # The text reads the image: sum of a (W x + b) = W (sum of a x) + b
         pooled = split(logits.softmax(3).flatten(1, 2) @ image, 1)  # (B, h, T, D)
         values = torch.einsum("bhtd,hed->bthe", pooled, split(self.image_value.weight, 0))
         from_image = self.text_out(values.flatten(2) + self.image_value.bias)
 
-        return image + self.image_gamma * from_text, text + self.text_gamma * from_image
+        return image + from_text, text + self.text_gamma * from_image
 
 
 class EnhancerLayer(nn.Module):

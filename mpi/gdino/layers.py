@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 Insertions = Mapping[str, Tensor | float]  # p_i by the name of its point; 0 where there is none
 
 
 def sinusoid(x: Tensor, dim: int, temperature: float = 10_000) -> Tensor:
-    """(...) to (..., dim): channel 2k is sin(x / temperature^(2k / dim)), channel 2k + 1 its cos."""
+    """(...) to (..., dim): channel 2k is sin(x / temperature^(2k / dim)), and 2k + 1 its cos."""
     angles = x[..., None] / temperature ** (torch.arange(0, dim, 2, device=x.device) / dim)
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
@@ -42,4 +41,15 @@ class FeedForward(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(x + self.down(F.relu(self.up(x))))
+        parts = [self.norm(h + self.down(relu(self.up(h)))) for h in pieces(x.flatten(0, 1))]
+        return torch.cat(parts).view_as(x)
+
+
+def pieces(tokens: Tensor) -> tuple[Tensor, ...]:
+    """A CPU is fastest on what fits its cache, and a GPU on everything at once."""
+    return tokens.split(1024) if tokens.is_cpu else (tokens,)
+
+
+def relu(x: Tensor) -> Tensor:
+    """In place. For the backward pass, F.relu would keep each value; this keeps only its sign."""
+    return x.mul_(x > 0) if x.requires_grad else x.relu_()

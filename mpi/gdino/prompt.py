@@ -33,9 +33,8 @@ def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
         if not words:
             raise InputError(f"class {name!r} has no words outside brackets: rename it")
         if words in spelled:
-            raise InputError(
-                f"classes {spelled[words]!r} and {name!r} both read as {' '.join(words)!r}: rename one"
-            )
+            both = f"{spelled[words]!r} and {name!r}"
+            raise InputError(f"classes {both} both read as {' '.join(words)!r}: rename one")
         spelled[words] = name
         tokens += [*words, "."]
         owners += [label] * len(words) + [-1]

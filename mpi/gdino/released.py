@@ -11,10 +11,10 @@ from mpi.gdino.config import BASE, LARGE, TINY, Config
 LINES = Path(__file__).with_name("names.txt").read_text().splitlines()
 NAMES = [line.split() for line in LINES if line and not line.startswith("#")]
 RULES = [
-    (re.compile(rf"\b{re.escape(ours)}\b".replace(r"\*", r"(\d+)")), *theirs)
-    for ours, *theirs in NAMES
+    (re.compile(rf"\b{re.escape(ours)}\b".replace(r"\*", r"(\d+)")), in_mmdet, in_hub)
+    for ours, in_mmdet, in_hub in NAMES
 ]
-# Index tables that the model computes for itself, and a norm that transformers saves but never runs.
+# Index tables that the model computes itself, and a norm that transformers saves but never runs.
 UNUSED = re.compile(r"(relative_position_index|position_ids|swin\.layernorm\.(weight|bias))$")
 
 
@@ -41,7 +41,7 @@ def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> d
         for name, x in state.items()
         if not UNUSED.search(name)
     }
-    ours = {}
+    ours: dict[str, Tensor] = {}
     for name, like in wanted.items():
         theirs = released_name(name, hub, c)
         if hub and name == "label_embed.weight":  # not in the hub's files: learned queries stand in
@@ -51,9 +51,7 @@ def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> d
             ours[name] = torch.cat([take(state, part, like.chunk(3)[0]) for part in parts])
         else:
             ours[name] = take(state, theirs, like)
-        if not hub and name.startswith(
-            "swin.merges"
-        ):  # from (channel, dy, dx) to (dx, dy, channel)
+        if not hub and "merges" in name:  # from (channel, dy, dx) to (dx, dy, channel)
             ours[name] = ours[name].unflatten(-1, (-1, 2, 2)).transpose(-1, -3).flatten(-3)
     return ours | take_all(state, {})
 

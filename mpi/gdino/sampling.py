@@ -5,6 +5,7 @@ a table: what F.embedding_bag computes, without ever storing the samples. All le
 canvas, one below the other, so a cell's neighbours are the same number of rows away everywhere.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -65,11 +66,11 @@ class BilinearBag(torch.autograd.Function):
         fx, fy = (f.reshape(weights.shape) for f in xy.sub_(cell).unbind(2))
         ctx.save_for_backward(table, rows, fx, fy, weights)
         ctx.corners, ctx.xy_shape = (0, right, down, down + right), x.shape
-        first, *others = (
+        bags = (
             F.embedding_bag(rows, table[corner:], per_sample_weights=share, mode="sum")
             for corner, share in zip(ctx.corners, shares(weights, fx, fy), strict=True)
         )
-        return sum(others, first)
+        return reduce(Tensor.add_, bags)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -14,6 +14,7 @@ from torch import nn
 
 import train
 from mpi.data.scenes import LARGE, write_scenes
+from mpi.data.sprites import SPRITES
 from mpi.files import read_tensors, write_tensors
 from mpi.gdino.config import Config
 from mpi.gdino.deformable import DeformableAttention
@@ -23,7 +24,7 @@ from mpi.sources import NANO
 from mpi.weights import describe
 
 # Whole words for the nine classes, and single letters (Latin, Greek, Cyrillic) to spell any other.
-WORDS = "people rider bicycle motor vehicle traffic sign light camera warning cone".split()
+WORDS = list(dict.fromkeys(word for name in SPRITES for word in name.split("-")))
 LETTERS = [
     c
     for c in map(chr, range(33, 0x460))

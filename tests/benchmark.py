@@ -1,0 +1,145 @@
+"""Time this detector beside transformers' MMGroundingDinoForObjectDetection.
+
+    python tests/benchmark.py [--precision bf16] [--size 333 500] [--classes 80] [--swin b]
+
+Both get the same stand-in weights, threads and precision, and each measurement has its own process.
+"""
+
+import argparse
+import multiprocessing
+import platform
+import re
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import numpy as np
+import torch
+import transformers
+from helpers import CLASSES, wake, write_stand_in
+from peer import Peer
+
+import mpi
+from mpi import devices
+from mpi.data.batches import Batch
+from mpi.data.images import normalise
+from mpi.loss import Target
+from mpi.loss.terms import loss_terms
+from mpi.training import backward
+
+TILES = 4  # in a training step; both sides take them one at a time unless --micro-batch says more
+
+
+def prepare(side, task, folder, args):
+    """A function that does the task once."""
+    torch.manual_seed(0)
+    device, size = devices.start(), tuple(args.size)
+    model = mpi.load(folder).to(device)
+    classes = (CLASSES + [f"word{i}" for i in range(200, 300)])[: args.classes]
+    prompt = model.prompt(classes)
+    tiles = list(np.random.default_rng(0).integers(256, size=(TILES, *size, 3), dtype=np.uint8))
+    boxes = [torch.rand(n, 4) * torch.tensor([1, 1, 0.03, 0.03]) + 0.005 for n in (2, 4, 5, 9)]
+    targets = [Target(torch.randint(len(classes), [len(b)]), b) for b in boxes]
+    ids, nothing = prompt.ids.expand(args.micro_batch, -1), model.insertions(size, prompt)
+    mhp = model.mhp = wake(mpi.MHPEncoder(), 0.001).to(device)
+    optimizer = torch.optim.AdamW(mhp.parameters(), 1e-4)
+    tokens = len(model.insertions(size, prompt)["swin"])
+    if side == "peer":
+        model = Peer(folder, args.swin)
+        model.model.to(device)
+
+    @torch.no_grad()
+    def infer():
+        pixels = normalise(tiles[: args.micro_batch], device)
+        with devices.autocast(device, args.precision):
+            if side == "peer":
+                return model.model(pixels, ids, attention_mask=torch.ones_like(ids))
+            return model(pixels, prompt, nothing)
+
+    def peer_backward():
+        """As ours: the MHP encoder runs once a step."""
+        with devices.autocast(device, args.precision):
+            p = mhp(len(prompt.ids), tokens)
+        leaves = {name: x.detach().requires_grad_() for name, x in p.items()}
+        for start in range(0, TILES, args.micro_batch):
+            part = slice(start, start + args.micro_batch)
+            with devices.autocast(device, args.precision):
+                out = model(normalise(tiles[part], device), prompt, leaves)
+            own = [Target(*(x.to(device) for x in target)) for target in targets[part]]
+            loss_terms(out, own, prompt.class_tokens, 0, targets).sum().backward()
+            del out
+        torch.autograd.backward(list(p.values()), [x.grad for x in leaves.values()])
+
+    def step():
+        optimizer.zero_grad()
+        if side == "peer":
+            peer_backward()
+        else:
+            backward(model, Batch(targets, tiles, 0, 0), prompt, args.micro_batch, args.precision)
+        optimizer.step()
+
+    return infer if task == "inference" else step
+
+
+def measure(side, task, folder, args):
+    """The median seconds after a warm-up, and the peak gigabytes of the process or of its GPU."""
+    transformers.logging.disable_progress_bar()
+    work, seconds, gpu = prepare(side, task, folder, args), [], torch.cuda.is_available()
+    for _ in range(1 + args.repeats):
+        start = time.perf_counter()
+        work()
+        if gpu:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    return statistics.median(seconds[1:]), (
+        torch.cuda.max_memory_allocated() if gpu else peak
+    ) / 1e9
+
+
+def alone(work, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *args).result()
+
+
+def hardware():
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    name = re.search("model name.*: (.*)", info.read_text()) if info.exists() else None
+    kind = torch.backends.cpu.get_cpu_capability()
+    return f"{name[1] if name else platform.machine()} ({kind}), {torch.get_num_threads()} threads"
+
+
+def flags(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--size", type=int, nargs=2, default=[800, 800], metavar=("HEIGHT", "WIDTH"))
+    add("--precision", choices=["fp32", "bf16"], default="fp32")
+    add("--swin", choices=["t", "b", "l"], default="t")
+    add("--classes", type=int, default=9)
+    add("--micro-batch", type=int, choices=[1, 2, 4], default=1)
+    add("--tasks", nargs="+", choices=["inference", "training"], default=["inference", "training"])
+    add("--repeats", type=int, default=3)
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    args = flags()
+    print(f"{hardware()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"Swin-{args.swin.upper()}, {args.size}, {args.classes} classes, {args.precision}\n")
+    print("| | peer, s | ours, s | speed-up | peer, GB | ours, GB | memory |\n" + "|---" * 7 + "|")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = alone(write_stand_in, Path(temporary), args.swin, "hub")
+        for task in args.tasks:
+            (s0, gb0), (s1, gb1) = (alone(measure, x, task, folder, args) for x in ("peer", "ours"))
+            cells = [f"{x:.2f}" for x in (s0, s1, s0 / s1, gb0, gb1, gb1 / gb0)]
+            print(f"| {task} | {' | '.join(cells)} |", flush=True)
