@@ -57,7 +57,7 @@ def detect_and_draw(args: Namespace) -> None:
 
     from mpi import devices
     from mpi.data.images import find_images, prefetch, read_image
-    from mpi.detection import detect_all, prompt_classes, tiling_for
+    from mpi.detection import detect_all, tiling_for
     from mpi.evaluation import write_results
     from mpi.files import output_folder
     from mpi.pictures import draw_detections
@@ -67,7 +67,7 @@ def detect_and_draw(args: Namespace) -> None:
     device = devices.start()
     out = devices.on_first(lambda: output_folder(args.out, "detect"))
     model = load(args.weights, args.tuned).to(device)
-    classes = list(args.classes or prompt_classes(model, None))
+    classes = args.classes or (model.tuning.classes if model.tuning else [])
     tiling = tiling_for(model, args.tile, args.overlap, args.enlarge, args.paper)
 
     share = list(enumerate(paths, 1))[devices.RANK :: devices.WORLD]

@@ -16,6 +16,7 @@ from mpi.errors import InputError, reading
 from mpi.files import read_tensors, replacing, write_tensors
 
 SAVE_EVERY = 300  # seconds
+RESULTS = ["log.jsonl", "metrics.json", "detections.json", "tuned.safetensors"]
 FIXED_FLAGS = ["method", "heads", "points", "paper", "tile", "overlap", "enlarge"]  # on --resume
 FIXED_FLAGS += ["seed", "batch_size", "lr", "precision"]
 
@@ -33,7 +34,8 @@ class Checkpoints:
         for name, x in self.tensors.items():
             state |= {f"{name}/{kind}": value for kind, value in self.optimizer.state[x].items()}
         if devices.RANK == 0:
-            write_tensors(self.path, state, {"step": step, "settings": self.settings})
+            with at(step):
+                write_tensors(self.path, state, {"step": step, "settings": self.settings})
         self.saved_at = time.monotonic()
 
     def due(self) -> bool:
@@ -42,11 +44,9 @@ class Checkpoints:
     def restore(self) -> int:
         """Load the last checkpoint, if there is one, and return the number of steps done."""
         if not self.path.exists():
-            if any(
-                self.path.with_name(name).exists()
-                for name in ("log.jsonl", "metrics.json", "tuned.safetensors")
-            ):
+            if any(self.path.with_name(name).exists() for name in RESULTS):
                 raise InputError(f"{self.path} is missing, so there is nothing to resume")
+            devices.say(f"no checkpoint in {self.path.parent} yet: starting from step 0")
             return 0
         state, about = read_tensors(self.path)
         with reading(self.path, "training state"):
@@ -69,10 +69,18 @@ class Checkpoints:
                 file.writelines(self.log_path.read_bytes().splitlines(True)[: about["step"]])
         return about["step"]
 
-    def log(self, **entry: float) -> None:
+    def log(self, step: int, **entry: float) -> None:
         if devices.RANK == 0:
-            with self.log_path.open("a") as file:
-                print(json.dumps(entry), file=file)
+            with at(step), self.log_path.open("a") as file:
+                print(json.dumps({"step": step} | entry), file=file)
+
+
+@contextmanager
+def at(step: int) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise InputError(f"stopped at step {step}: {error}. Mend that, then --resume") from error
 
 
 @contextmanager

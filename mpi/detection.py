@@ -1,28 +1,23 @@
 """Detection on images of any size: run the tiles, then merge their boxes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
-from typing import NamedTuple
+from itertools import chain, groupby, islice
+from weakref import WeakKeyDictionary
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from torchvision.ops import batched_nms, box_convert, clip_boxes_to_image
 
 from mpi import devices
+from mpi.boxes import Detections, merge, pick, place
 from mpi.data.images import ImageLike, normalise, prefetch, read_image
-from mpi.data.tiles import Tiling, Window
+from mpi.data.tiles import Tiling
 from mpi.errors import InputError
+from mpi.gdino.layers import Insertions
 from mpi.gdino.model import GroundingDINO
+from mpi.gdino.prompt import Prompt
 
-
-class Detections(NamedTuple):
-    boxes: Tensor  # (N, 4): x0, y0, x1, y1 in the image's pixels
-    scores: Tensor  # (N,)
-    labels: Tensor  # (N,): indices into the classes asked for
-
-    def take(self, which: Tensor) -> "Detections":
-        return Detections(*(x[which] for x in self))
+LAST = WeakKeyDictionary[GroundingDINO, tuple[object, Prompt, Insertions]]()  # see shared_inputs
 
 
 def detect(
@@ -54,19 +49,6 @@ def tiling_for(
     return tiling
 
 
-def prompt_classes(model: GroundingDINO, classes: Sequence[str] | None) -> Sequence[str]:
-    """A tuned model always reads the prompt it was tuned on, whichever classes are asked for."""
-    if not model.tuning or isinstance(classes, str):
-        return classes or []
-    for name in classes or []:
-        if name not in model.tuning.classes:
-            raise InputError(
-                f"class {name!r} is not among the tuned ones ({', '.join(model.tuning.classes)}): "
-                "leave out the tuned file to find it zero-shot, or tune on data that has it"
-            )
-    return model.tuning.classes
-
-
 @torch.no_grad()
 def detect_all(
     model: GroundingDINO,
@@ -78,14 +60,10 @@ def detect_all(
     micro_batch: int | None = None,
 ) -> Iterator[Detections]:
     """One result per image. Each tile also gives its `at_least` best, however low they score."""
-    known = prompt_classes(model, classes)
-    prompt = model.prompt(known)
-    p = model.insertions((tiling.size, tiling.size), prompt)
-    asked = classes or known
-    label_of = torch.tensor([asked.index(name) if name in asked else -1 for name in known])
+    prompt, p = shared_inputs(model, classes, tiling.size)
     micro_batch = micro_batch or devices.micro_batch(model, tiling.size)
 
-    def run_tiles() -> Iterator[tuple[int, Detections]]:
+    def run_tiles() -> Iterator[tuple[int, int, Detections]]:
         jobs = (
             (i, image, w) for i, image in enumerate(images) for w in tiling.windows(*image.size)
         )
@@ -98,37 +76,31 @@ def detect_all(
             boxes = out.boxes[-1].cpu()
             for b, (i, image, window, _) in enumerate(batch):
                 found = pick(boxes[b], scores[b], threshold, at_least)
-                yield i, place(found, window, image.size, tiling)
+                yield i, window.side, place(found, window, image.size, tiling)
 
     for _, tiles in groupby(run_tiles(), key=lambda tile: tile[0]):
-        boxes, scores, labels = merge([found for _, found in tiles])
-        yield Detections(boxes, scores, label_of[labels]).take(label_of[labels] >= 0)
+        passes = groupby(tiles, key=lambda tile: tile[1])
+        yield merge([found for *_, found in one_pass] for _, one_pass in passes)
+
+
+def shared_inputs(
+    model: GroundingDINO, classes: Sequence[str] | None, size: int
+) -> tuple[Prompt, Insertions]:
+    """BERT and the MHP encoder see no image, so their last outputs serve until they change."""
+    small = chain(model.text_project.parameters(), model.mhp.parameters() if model.mhp else [])
+    weights = torch.cat([x.flatten() for x in small]).cpu().numpy().tobytes()
+    edits = [
+        x.is_inference() or x._version for x in model.bert.parameters()
+    ]  # too large to compare
+    setting = repr(classes), size, model.tuning, torch.is_autocast_enabled(model.device.type)
+    key = weights, edits, setting, model.device, model.mhp and list(model.mhp.points)
+    if (last := LAST.get(model)) is None or last[0] != key:
+        prompt = model.prompt(classes)
+        last = LAST[model] = key, prompt, model.insertions((size, size), prompt)
+    return last[1:]
 
 
 def class_scores(logits: Tensor, class_tokens: Tensor) -> Tensor:
     """(B, Q, T) to (B, Q, C): the mean probability of each class's tokens."""
     with torch.autocast(logits.device.type, enabled=False):
         return logits.sigmoid() @ class_tokens.T / class_tokens.sum(1)
-
-
-def pick(boxes: Tensor, scores: Tensor, threshold: float, at_least: int) -> Detections:
-    """One tile's best (query, class) pairs, from boxes (Q, 4) and scores (Q, C)."""
-    wanted = max(int((scores >= threshold).sum()), min(at_least, scores.numel()))
-    best, pair = scores.flatten().topk(wanted)
-    query, label = pair // scores.shape[1], pair % scores.shape[1]
-    return Detections(box_convert(boxes[query], "cxcywh", "xyxy").clamp(0, 1), best, label)
-
-
-def place(found: Detections, window: Window, size: tuple[int, int], tiling: Tiling) -> Detections:
-    """Move a tile's boxes onto the image, and leave those that another tile sees better."""
-    boxes = found.boxes * window.side + torch.tensor([window.x, window.y] * 2)
-    if tiling.paper:
-        return found._replace(boxes=boxes)
-    boxes = clip_boxes_to_image(boxes, (size[1], size[0]))
-    return found._replace(boxes=boxes).take(window.answers_for(boxes, size))
-
-
-def merge(tiles: list[Detections]) -> Detections:
-    """An object in an overlap is seen more than once: keep its best box."""
-    found = Detections(*map(torch.cat, zip(*tiles, strict=True)))
-    return found.take(batched_nms(*found, iou_threshold=0.5))

@@ -14,10 +14,11 @@ from torchvision.ops import box_convert
 from tqdm import tqdm
 
 from mpi import devices
+from mpi.boxes import Detections
 from mpi.data.coco import Dataset, Photo, key
 from mpi.data.images import prefetch, read_image
 from mpi.data.tiles import Tiling
-from mpi.detection import Detections, detect_all
+from mpi.detection import detect_all
 from mpi.errors import InputError, reading
 from mpi.files import replacing
 from mpi.gdino.model import GroundingDINO

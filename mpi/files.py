@@ -1,10 +1,11 @@
 """Writing files so that a crash loses nothing, and the format of our tensor files."""
 
+import atexit
 import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,15 +55,22 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def output_folder(out: Path | None, name: str, resume: bool = False) -> Path:
-    """By default the first free one of runs/NAME, runs/NAME-2, ...; to resume, the last in use."""
+    """By default the next of runs/NAME, runs/NAME-2, ...; to resume, the last of them."""
     if out is None:
-        for number in count(1):
-            free = Path("runs", name if number == 1 else f"{name}-{number}")
-            if not free.exists():
-                break
-            out = free
-        out = out if resume and out else free
-    if not resume and out.exists() and any(out.iterdir()):
+        taken = (
+            re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", x.name) for x in Path("runs").glob("*")
+        )
+        last = max((int(match[1] or 1) for match in taken if match), default=0)
+        number = last if resume else last + 1
+        out = Path("runs", f"{name}-{number}" if number > 1 else name)
+    if not out.exists():
+        out.mkdir(parents=True)
+        atexit.register(remove_if_empty, out.resolve())  # a mistyped flag should leave no trace
+    elif not resume and any(out.iterdir()):
         raise InputError(f"{out} is not empty: choose another --out, or --resume a training run")
-    out.mkdir(parents=True, exist_ok=True)
     return out
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,15 +1,18 @@
 """The paper's metrics: COCO's average precision, by SODA-D's size bands."""
 
 import io
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
 from pycocotools.cocoeval import COCOeval
 from pycocotools.mask import iou
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 
+from mpi.boxes import Detections
 from mpi.data.coco import Dataset, Photo
-from mpi.detection import Detections
 
 BANDS = {  # areas in px², both ends included
     "mAP": (0, 1024),
@@ -77,32 +80,42 @@ def match(
 ) -> list[dict[str, Any]]:
     """pycocotools' matches for one image and class, in each band.
 
-    Its loops are in Python, so it gets only the detections that overlap a true box enough to match.
-    The rest, which are nearly all, are misses, or neutral if their own size is outside the band.
+    It tries every pair in Python, so it gets only small groups of boxes that could match. The other
+    detections, nearly all, are misses, or neutral if their own size is outside the band.
     """
     order = np.argsort(-found.scores.numpy(), kind="stable")[:limit]
     boxes, scores = xywh(found.boxes.double().numpy()[order]), found.scores.numpy()[order]
     areas = boxes[:, 2] * boxes[:, 3]
-    overlaps = iou(
-        boxes, np.array([t["bbox"] for t in truth]).reshape(-1, 4), [t["iscrowd"] for t in truth]
-    )
-    overlaps = np.reshape(overlaps, (len(boxes), len(truth)))
-    near = np.flatnonzero((overlaps >= 0.5).any(1))
-    coco._gts[0, 0], coco.ious[0, 0] = truth, overlaps[near]
-    coco._dts[0, 0] = [{"id": i + 1, "score": scores[i], "area": areas[i]} for i in near]
-
-    results = []
+    results: list[dict[str, Any]] = []
     for low, high in BANDS.values():
         neutral = np.tile((areas < low) | (areas > high), (10, 1))  # (IoU thresholds, detections)
-        matched, ignored = np.zeros_like(neutral), []
-        if truth:
-            theirs = coco.evaluateImg(0, 0, (low, high), limit)
-            matched[:, near], neutral[:, near] = theirs["dtMatches"], theirs["dtIgnore"]
-            ignored = theirs["gtIgnore"]
+        matched = np.zeros_like(neutral)
         results.append(
-            {"dtScores": scores, "dtMatches": matched, "dtIgnore": neutral, "gtIgnore": ignored}
+            {"dtScores": scores, "dtMatches": matched, "dtIgnore": neutral, "gtIgnore": []}
         )
+    if not truth:
+        return results
+
+    overlaps = iou(boxes, np.array([t["bbox"] for t in truth]), [t["iscrowd"] for t in truth])
+    overlaps = np.reshape(overlaps, (len(boxes), len(truth)))
+    for near, true in groups(overlaps >= 0.5):
+        coco._gts[0, 0], coco.ious[0, 0] = [truth[i] for i in true], overlaps[np.ix_(near, true)]
+        coco._dts[0, 0] = [{"id": i + 1, "score": scores[i], "area": areas[i]} for i in near]
+        for band, ours in zip(BANDS.values(), results, strict=True):
+            theirs = coco.evaluateImg(0, 0, band, limit)
+            ours["gtIgnore"].extend(theirs["gtIgnore"])
+            for key in ("dtMatches", "dtIgnore"):
+                ours[key][:, near] = theirs[key]
     return results
+
+
+def groups(could_match: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows and columns of a (detections, true boxes) table, such that no two groups compete."""
+    links = csr_array(could_match)
+    group = connected_components(links.T @ links)[1] // 8  # of each true box
+    for g in np.unique(group):
+        true = np.flatnonzero(group == g)
+        yield np.flatnonzero(could_match[:, true].any(1)), true
 
 
 def xywh(boxes: np.ndarray) -> np.ndarray:

@@ -71,11 +71,9 @@ class MHPEncoder(nn.Module):
         image = [i for i in range(len(self.points)) if i not in text]
         p = {}
         for rows, length in [(text, text_tokens), (image, image_tokens)]:
-            positions = torch.arange(length, device=self.mixer.device)
+            positions = pieces(torch.arange(length, device=self.mixer.device))
             # The MLPs are cheap but their activations are large, so the backward pass redoes them.
-            parts = [
-                checkpoint(self.encode, x, rows, use_reentrant=False) for x in pieces(positions)
-            ]
+            parts = [checkpoint(self.encode, x, rows, use_reentrant=False) for x in positions]
             for i, *p_i in zip(rows, *parts, strict=True):
                 p[self.points[i]] = torch.cat(p_i)
         return p
@@ -84,4 +82,4 @@ class MHPEncoder(nn.Module):
         """(L,) to (len(rows), L, width), for these rows of the mixer."""
         e = sinusoid(positions, self.dim)  # Eq. (2): (L, D)
         heads = torch.stack([mlp(e) for mlp in self.heads])  # (M, L, width)
-        return torch.tensordot(self.mixer[rows], heads, dims=1)  # Eq. (3)
+        return torch.einsum("ij,jld->ild", self.mixer[rows], heads)  # Eq. (3)

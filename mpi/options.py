@@ -35,7 +35,10 @@ def count(text: str) -> int:
 
 
 def names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+    listed = list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+    if not listed:
+        raise ArgumentTypeError("give at least one name")
+    return listed
 
 
 def shared_flags(description: str) -> Parser:

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import ImageOps
 from PIL.Image import Image
+from torchvision.ops import nms
 
-from mpi.detection import Detections
+from mpi.boxes import Detections
 
 ZOOMS = 6
 COLOURS = [colormaps["hsv"](0.382 * i % 1) for i in range(128)]  # golden steps keep hues apart
@@ -34,15 +35,15 @@ def draw_detections(
 ) -> None:
     """Panels side by side. Under each, the places of the last panel's smallest objects."""
     panels = {title: d.take(d.scores >= threshold) for title, d in panels.items()}
-    boxes = list(panels.values())[-1].boxes
+    boxes, scores, _ = list(panels.values())[-1]
+    boxes = boxes[nms(boxes, scores, 0.3)]  # an object with two labels needs only one zoom
     smallest = boxes[(boxes[:, 2:] - boxes[:, :2]).prod(1).argsort()[:ZOOMS]].tolist()
     overview = ImageOps.contain(image, (1600, 1600)) if max(image.size) > 1600 else image
     height = 9 * min(max(image.height / image.width, 0.15), 1.2)
     figure = Figure(figsize=(9 * len(panels), height + 2.3), layout="constrained")
 
-    for column, (title, found) in zip(
-        figure.subfigures(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    [columns] = figure.subfigures(1, len(panels), squeeze=False)
+    for column, (title, found) in zip(columns, panels.items(), strict=True):
         cells = column.add_gridspec(2, ZOOMS, height_ratios=[height, 1.5])
         axes = column.add_subplot(cells[0, :])
         axes.set_title(f"{title}: {len(found.scores)} found", parse_math=False)
@@ -53,17 +54,9 @@ def draw_detections(
         for text in legend.get_texts():
             text.set_parse_math(False)
         for i, (x0, y0, x1, y1) in enumerate(smallest):
-            x, y, reach = (
-                round((x0 + x1) / 2),
-                round((y0 + y1) / 2),
-                round(max(x1 - x0, y1 - y0, 10)),
-            )
-            view = (
-                max(0, x - reach),
-                max(0, y - reach),
-                min(image.width, x + reach),
-                min(image.height, y + reach),
-            )
+            x, y = round((x0 + x1) / 2), round((y0 + y1) / 2)
+            reach = round(max(x1 - x0, y1 - y0, 10))
+            view = (x - reach, y - reach, x + reach, y + reach)
             show(column.add_subplot(cells[1, i]), image.crop(view), view, found)
     figure.savefig(path, dpi=100)
 
@@ -73,9 +66,6 @@ def show(axes: Axes, pixels: Image, view: tuple[int, int, int, int], found: Dete
     axes.imshow(pixels, extent=(left, right, bottom, top))
     for (x0, y0, x1, y1), label in zip(found.boxes.tolist(), found.labels, strict=True):
         if x0 < right and left < x1 and y0 < bottom and top < y1:
-            axes.add_artist(
-                Rectangle(
-                    (x0, y0), x1 - x0, y1 - y0, fill=False, color=COLOURS[label], linewidth=1.5
-                )
-            )
+            box = Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color=COLOURS[label], lw=1.5)
+            axes.add_artist(box)
     axes.set_axis_off()

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mpi import devices
+from mpi.boxes import Detections
 from mpi.data.coco import Dataset
 from mpi.data.images import read_image
-from mpi.detection import Detections
 from mpi.evaluation import detect_split, write_results
 from mpi.files import write_json
 from mpi.gdino.model import GroundingDINO

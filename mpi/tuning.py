@@ -1,8 +1,10 @@
 """What a tuned file says about its tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpi.data.tiles import Tiling
+from mpi.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -18,3 +20,15 @@ class Tuning:
     seed: int  # which also chose the held-out images, if the data had no validation split
     base: str  # a name, hub id, URL or path
     fingerprint: str  # of the base weights
+
+    def labels(self, classes: Sequence[str]) -> list[int]:
+        """Where these classes stand among the tuned ones."""
+        if isinstance(classes, str) or not classes:
+            raise InputError(f"give the classes as a list of names, such as {self.classes[:2]}")
+        for name in classes:
+            if name not in self.classes:
+                raise InputError(
+                    f"class {name!r} is not among the tuned ones ({', '.join(self.classes)}): "
+                    "leave out the tuned file to find it zero-shot, or tune on data that has it"
+                )
+        return [self.classes.index(name) for name in classes]

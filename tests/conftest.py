@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import write_stand_in
+from helpers import train, write_stand_in
 from hypothesis import settings
 
 import mpi
@@ -36,3 +36,17 @@ def nano():
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     return write_scenes(tmp_path_factory.mktemp("scenes"), {"train": 8, "val": 3}, seed=9)
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, scenes):
+    """The folder of a short MPI run on nano."""
+    out = tmp_path_factory.mktemp("run")
+    train(data=scenes, weights="nano", max_steps=6, batch_size=3, out=out)
+    return out
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes longer than a short run's training."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)

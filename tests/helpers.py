@@ -1,13 +1,18 @@
 """What several test files and the benchmark share."""
 
+import json
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from unittest import mock
 
 import torch
+from PIL import Image
 from reference.synthetic_weights import make_state_dict, to_hub_layout
 from safetensors.torch import save_file
+
+import eval as eval_command
+import train as train_command
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["people", "rider", "bicycle", "motor", "vehicle"]
@@ -70,3 +75,39 @@ def wake(mhp, scale=0.05):
         torch.nn.init.normal_(head[-1].weight, std=scale)
         torch.nn.init.normal_(head[-1].bias, std=scale)
     return mhp
+
+
+def train(*flags, **named):
+    """train.py in this process: train("--resume", max_steps=2)."""
+    train_command.main(as_flags(*flags, **named))
+
+
+def evaluate(*flags, **named):
+    eval_command.main(as_flags(*flags, **named))
+
+
+def as_flags(*flags, **named):
+    pairs = [(f"--{name.replace('_', '-')}", value) for name, value in named.items()]
+    return [str(x) for x in [*flags, *(x for pair in pairs for x in pair)]]
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def write_coco(path, boxes, size=(128, 128), classes=("car",), images=None):
+    """`boxes` has a list for each image, of (class number, x, y, w, h[, other fields])."""
+    images = images or path.parent
+    for folder in (path.parent, images):
+        folder.mkdir(parents=True, exist_ok=True)
+    coco = {"categories": [{"id": i, "name": name} for i, name in enumerate(classes)]}
+    coco |= {"images": [], "annotations": []}
+    for id, rows in enumerate(boxes):
+        name = f"{path.stem}-{id}.png"
+        Image.new("RGB", size, (id % 256, 90, 90)).save(images / name)
+        coco["images"].append({"id": id, "file_name": name, "width": size[0], "height": size[1]})
+        for label, x, y, w, h, *more in rows:
+            row = {"image_id": id, "category_id": label, "bbox": [x, y, w, h]}
+            coco["annotations"].append(row | dict(*more))
+    path.write_text(json.dumps(coco))
+    return path

@@ -11,7 +11,8 @@ from reference.synthetic_weights import make_batch
 from torchvision.ops import box_convert
 
 import mpi
-from mpi.detection import class_scores, pick
+from mpi.boxes import pick
+from mpi.detection import class_scores
 from mpi.gdino.released import released_name
 from mpi.loss import Target
 from mpi.loss.denoising import shake

@@ -18,7 +18,7 @@ ImageLike = str | Path | Image.Image | np.ndarray
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 MAX_PIXELS = 500_000_000
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit would warn about a 9504 px photo
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this, from the header alone
 In = TypeVar("In")
 Out = TypeVar("Out")
 
@@ -26,9 +26,8 @@ Out = TypeVar("Out")
 @contextmanager
 def opened(path: str | Path) -> Iterator[Image.Image]:
     """The image with only its header read."""
-    with reading(path, "an image"), Image.open(path) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise InputError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels")
+    # Given the path itself, Pillow would map the file, and scramble a turned grey TIFF.
+    with reading(path, "an image"), open(path, "rb") as file, Image.open(file) as image:
         yield image
 
 
@@ -49,24 +48,26 @@ def read_image(source: ImageLike) -> Image.Image:
     if isinstance(source, Image.Image):
         return to_rgb(ImageOps.exif_transpose(source))
     array = np.asarray(source)
-    if array.dtype.kind == "f" and array.size and 0 <= array.min() <= array.max() <= 1:
-        array = (255 * array).round().astype(np.uint8)
-    if (
-        array.dtype != np.uint8
-        or array.ndim < 2
-        or array.shape[2:] not in [(), (3,), (4,)]
-        or not array.size
-    ):
-        raise InputError(
-            "an image array is (H, W), (H, W, 3) or (H, W, 4), of uint8 or of floats from 0 to 1, "
-            f"not {array.shape} of {array.dtype}"
-        )
-    return to_rgb(Image.fromarray(array))
+    if array.ndim < 2 or array.shape[2:] not in [(), (3,), (4,)] or not array.size:
+        raise InputError(f"an image array is (H, W), (H, W, 3) or (H, W, 4), not {array.shape}")
+    return to_rgb(Image.fromarray(to_bytes(array)))
+
+
+def to_bytes(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == "u" and array.itemsize <= 2:
+        return (array >> 8 * (array.itemsize - 1)).astype(np.uint8)
+    if array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:
+        return (255 * array).round().astype(np.uint8)
+    raise ValueError(
+        f"an image array is uint8, uint16 or floats from 0 to 1, not {array.dtype} to {array.max()}"
+    )
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode == "I":  # Pillow's name for some 16-bit files
+        image = image.convert("I;16")
+    if image.mode[0] in "IF":  # convert() would clip these, not scale them
+        image = Image.fromarray(to_bytes(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -95,10 +95,12 @@ class GroundingDINO(nn.Module):
             logits, boxes, proposal_logits, proposal_boxes, denoised_logits, denoised_boxes
         )
 
-    def prompt(self, classes: Sequence[str]) -> Prompt:
+    def prompt(self, classes: Sequence[str] | None = None) -> Prompt:
         """Run BERT on the class names. While BERT is frozen, the result serves every image."""
-        tokens = tokenize(self.tokenizer, classes)
+        tokens = tokenize(self.tokenizer, self.tuning.classes if self.tuning else classes)
         ids, positions, blocked, class_tokens = (x.to(self.device) for x in tokens)
+        if self.tuning and classes is not None:  # it reads the words it was tuned on, in any case
+            class_tokens = class_tokens[self.tuning.labels(classes)]
         # transformers reads a mask of any other type or shape wrongly, sometimes in silence.
         mask = torch.where(blocked, -torch.inf, 0.0)[None, None]
         hidden = self.bert(ids[None], mask, position_ids=positions[None]).last_hidden_state[0]

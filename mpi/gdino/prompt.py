@@ -1,6 +1,7 @@
 """Class names as one sentence, "[CLS] car . traffic light . [SEP]", in which each stands alone."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,17 +22,26 @@ class Prompt(NamedTuple):
     class_tokens: Tensor  # (C, T): 1 on the tokens that spell each class
 
 
-def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
+def spell(tokenizer: BertTokenizer, name: str) -> tuple[str, ...]:
+    text = name.replace("_", " ").lower()
+    if "[UNK]" in tokenizer.tokenize(text):  # in ASCII, names in an unknown script stay distinct
+        text = text.encode("punycode").decode()
+    return tuple(tokenizer.tokenize(text))
+
+
+def tokenize(tokenizer: BertTokenizer, classes: Sequence[str] | None) -> list[Tensor]:
     """Everything in a Prompt after its text."""
     if isinstance(classes, str) or not classes:
         raise InputError('give the classes as a list of names, such as ["car", "traffic light"]')
     tokens, owners = ["[CLS]"], [-1]
     spelled: dict[tuple[str, ...], str] = {}
-    for label, name in enumerate(classes):
-        # As in pretraining, a remark in brackets is dropped and an underscore is a space.
-        words = tuple(tokenizer.tokenize(re.sub(r"\(.*\)", "", name).replace("_", " ").lower()))
+    # As in pretraining, a remark in brackets is left out, unless the name needs it.
+    short = [spell(tokenizer, re.sub(r"\(.*?\)", "", name)) for name in classes]
+    counts = Counter(short)
+    for label, (name, words) in enumerate(zip(classes, short, strict=True)):
+        words = words if words and counts[words] == 1 else spell(tokenizer, name)
         if not words:
-            raise InputError(f"class {name!r} has no words outside brackets: rename it")
+            raise InputError(f"class {name!r} has no words: rename it")
         if words in spelled:
             both = f"{spelled[words]!r} and {name!r}"
             raise InputError(f"classes {both} both read as {' '.join(words)!r}: rename one")

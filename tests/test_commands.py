@@ -1,0 +1,191 @@
+"""train.py and eval.py, as a user meets them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from helpers import CLASSES, ROOT, as_flags, evaluate, read_json, train, write_coco
+from PIL import Image
+
+from mpi.data.images import read_image
+from mpi.files import read_tensors
+
+METRICS = {"mAP", "mAP50", "mAP75", "mAP_eS", "mAP_rS", "mAP_gS", "mAP_N", "coco_mAP", "per_class"}
+
+
+def python(*flags, **named):
+    command = [sys.executable, *as_flags(*flags, **named)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_what_a_run_leaves(run):
+    metrics = read_json(run / "metrics.json")
+    assert metrics.keys() & metrics["zero_shot"].keys() >= METRICS
+    assert metrics["trainable_parameters"] == 33_720
+    log = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+    assert [entry["step"] for entry in log] == [1, 2, 3, 4, 5, 6]
+    assert log[0].keys() == {"step", "loss", "lr", "seconds"}
+    assert log[3]["lr"] == pytest.approx(log[0]["lr"] / 2)  # half way down the cosine
+    assert Image.open(run / "loss.png").width and Image.open(run / "detections-1.png").width
+
+
+def test_the_demo_raises_the_score(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    train(max_steps=25)
+    metrics = read_json(tmp_path / "runs/demo/metrics.json")
+    assert metrics["mAP"] > metrics["zero_shot"]["mAP"] >= 10
+    assert "33,720 trainable of 2,121,408 parameters" in capsys.readouterr().out
+
+
+def test_eval_repeats_a_runs_scores(run, scenes, tmp_path, no_pictures):
+    then = read_json(run / "metrics.json")
+    assert python("eval.py", data=scenes, tuned=run, out=tmp_path / "tuned").returncode == 0
+    evaluate(data=scenes, weights="nano", out=tmp_path / "base")
+    evaluate(
+        annotations=scenes / "val.json", detections=run / "detections.json", out=tmp_path / "file"
+    )
+    assert read_json(tmp_path / "base/metrics.json") == then["zero_shot"]
+    for name in ("tuned", "file"):
+        assert read_json(tmp_path / name / "metrics.json")["per_class"] == pytest.approx(
+            then["per_class"]
+        )
+
+
+def test_a_seeded_subset_decodes_each_image_once(scenes, tmp_path, no_pictures):
+    chosen = []
+    for i, seed in enumerate([0, 0, 1]):
+        with mock.patch("mpi.evaluation.read_image", side_effect=read_image) as read:
+            evaluate(
+                data=scenes,
+                split="train",
+                weights="nano",
+                subset=3,
+                seed=seed,
+                out=tmp_path / str(i),
+            )
+        chosen.append(Counter(call.args[0] for call in read.call_args_list))
+    assert list(chosen[0].values()) == [1, 1, 1] and chosen[0] == chosen[1] != chosen[2]
+
+
+def test_unlabelled_files_and_folders(run, scenes, tmp_path):
+    for name in ("a/x.png", "a/b/x.png", "y.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(scenes / "images/val-1.png", tmp_path / name)
+    evaluate("--images", tmp_path / "a", tmp_path / "y.png", tuned=run, out=tmp_path / "tuned")
+    rows = read_json(tmp_path / "tuned/detections.json")
+    assert len({row["image_id"] for row in rows}) == len(list(tmp_path.glob("tuned/*.png"))) == 3
+    assert {row["category_id"] for row in rows} <= set(CLASSES)
+    evaluate(
+        images=tmp_path / "y.png",
+        weights="nano",
+        classes="zebra, traffic light",
+        threshold=0.999,
+        out=tmp_path / "none",
+    )
+    assert read_json(tmp_path / "none/detections.json") == []
+
+
+def test_names_stay_text_and_nothing_is_written_outside(tmp_path):
+    classes = [r"$\frac{$", "../../up", "_hidden"]
+    file = write_coco(
+        tmp_path / "data/a.json", [[(i, 30 * i, 9, 9, 9) for i in range(3)]], classes=classes
+    )
+    coco = read_json(file)
+    coco["images"][0]["file_name"] = "../data/../data/a-0.png"
+    file.write_text(json.dumps(coco))
+    before, out = set(tmp_path.rglob("*")), tmp_path / "out"
+    evaluate(annotations=file, images=file.parent, weights="nano", threshold=1e-9, out=out)
+    assert {path.parent for path in set(tmp_path.rglob("*")) - before - {out}} == {out}
+    assert list(read_json(out / "metrics.json")["per_class"]) == classes
+
+
+@pytest.mark.parametrize("name", ["train.json", "images/train-2.png", "images/val-2.png"])
+def test_a_truncated_file_gives_one_line(scenes, tmp_path, name):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / name).write_bytes((data / name).read_bytes()[:900])
+    with pytest.raises(SystemExit, match=f"^error: cannot read .*{name}[^\n]*$"):
+        train(data=data, weights="nano", epochs=1, out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("script", ["train.py", "eval.py"])
+def test_flags_are_answered_without_torch(script):
+    for flag, code in [("--help", 0), ("--wieghts", 2)]:
+        result = python("-X", "importtime", script, flag)
+        assert result.returncode == code and "torch" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"points": "encoder"}, "unknown point 'encoder'"),
+        ({"weights": "tiny.pth"}, "no weights at tiny.pth"),
+        ({"overlap": 128}, "less than --tile"),
+        ({"enlarge": 99}, "from 65 to 4096"),
+        ({"data": "nowhere"}, "nowhere"),
+    ],
+)
+def test_bad_values_give_one_line(scenes, tmp_path, flags, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}[^\n]*$"):
+        train(**{"data": scenes, "weights": "nano", "out": tmp_path} | flags)
+
+
+def test_out_of_memory_names_the_flag(scenes, tmp_path):
+    with (
+        mock.patch(
+            "mpi.training.backward", side_effect=torch.OutOfMemoryError("CUDA out of memory")
+        ),
+        pytest.raises(SystemExit, match="lower --micro-batch"),
+    ):
+        train(data=scenes, weights="nano", out=tmp_path)
+
+
+def test_two_processes_equal_one(scenes, tmp_path, monkeypatch, no_pictures):
+    """Batches of 3 and 3 validation images, so that the shares are unequal."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    flags = {"data": scenes, "weights": "nano", "max_steps": 3, "batch_size": 3, "micro_batch": 1}
+    one, two, scored = (tmp_path / name for name in ("one", "two", "scored"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    for result in [
+        python("train.py", **flags, out=one),
+        python(*torchrun, "train.py", **flags, out=two),
+        python(*torchrun, "eval.py", data=scenes, tuned=one, micro_batch=1, out=scored),
+    ]:
+        assert result.returncode == 0, result.stderr
+    torch.testing.assert_close(
+        *(read_tensors(x / "tuned.safetensors")[0] for x in (one, two)), atol=1e-4, rtol=0
+    )
+    assert read_json(two / "metrics.json")["per_class"] == pytest.approx(
+        read_json(one / "metrics.json")["per_class"]
+    )
+    assert read_json(scored / "detections.json") == read_json(one / "detections.json")
+
+
+def test_the_paper_protocol_on_soda_ds_layout(tmp_path, capsys, no_pictures):
+    rows = [(0, 700, 100, 20, 20), (9, 100, 100, 200, 200, {"ignore": 1})]
+    for split in ("train", "val"):
+        write_coco(
+            tmp_path / f"Annotations/{split}.json",
+            [rows, []],
+            (800, 600),
+            [*CLASSES, "ignore"],
+            tmp_path / "Images",
+        )
+    out = tmp_path / "out"
+    train("--paper", data=tmp_path, weights="nano", max_steps=1, out=out)
+    _, about = read_tensors(out / "tuned.safetensors")
+    assert about["tuning"]["tiling"] == {"tile": 800, "overlap": 150, "enlarge": 1.5, "paper": True}
+    assert about["tuning"]["classes"] == CLASSES and read_json(out / "log.jsonl")["lr"] == 1e-4
+    assert {row["image_id"] for row in read_json(out / "detections.json")} == {0}
+    assert "SODA-D's protocol" in capsys.readouterr().out

@@ -1,0 +1,101 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import ROOT, evaluate, read_json, write_coco
+from hypothesis import given
+from hypothesis import strategies as st
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from mpi.data.coco import read_coco
+from mpi.evaluation import read_results
+from mpi.metrics import score, table
+
+SODA = ROOT / "tests/reference/soda_eval"
+
+
+def scored(folder, truth, found, **options):
+    """Both have a list of rows for each image; a detection's ends in its score."""
+    data = read_coco(write_coco(folder / "truth.json", truth, (400, 400), **options), [])
+    rows = [
+        {"image_id": id, "category_id": label, "bbox": box, "score": confidence}
+        for id, own in enumerate(found)
+        for label, *box, confidence in own
+    ]
+    (folder / "found.json").write_text(json.dumps(rows))
+    return score(data, list(read_results(folder / "found.json", data).values()))
+
+
+def test_the_official_evaluator(tmp_path, capsys):
+    evaluate(
+        "--paper",
+        annotations=SODA / "ground_truth.json",
+        detections=SODA / "detections.json",
+        out=tmp_path,
+    )
+    ours, theirs = read_json(tmp_path / "metrics.json"), read_json(SODA / "expected.json")
+    names = {"mAP": "AP", "mAP50": "AP_50", "mAP75": "AP_75", "mAP_N": "AP_Normal"}
+    for name, official in (names | {f"mAP_{b}": f"AP_{b}" for b in ("eS", "rS", "gS")}).items():
+        assert ours[name] / 100 == pytest.approx(theirs["metrics"][official], abs=1e-9)
+    per_class = {name: x and x / 100 for name, x in ours["per_class"].items()}
+    assert per_class == pytest.approx(theirs["per_class_AP_max_dets_100"], abs=1e-9)
+    assert "SODA-D's protocol" in capsys.readouterr().out
+
+
+@given(st.integers(0, 10_000))
+def test_stock_pycocotools_agrees(tmp_path_factory, seed):
+    rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("coco")
+    boxes = np.dstack([rng.uniform(0, 100, (3, 8, 2)), rng.uniform(5, 45, (3, 8, 2))])
+    boxes[0, 0, 2:] = 10  # so that the small band is never empty
+    truth = [
+        [
+            (i % 2, *box, {"id": 8 * n + i + 1, "area": box[2] * box[3], "iscrowd": int(i == 7)})
+            for i, box in enumerate(own)
+        ]
+        for n, own in enumerate(boxes.tolist())
+    ]
+    near = np.tile(boxes, (1, 3, 1)) + rng.uniform(-3, 3, (3, 24, 4))
+    found = [
+        [(i % 2, *box, round(rng.random(), 1)) for i, box in enumerate(own)]
+        for own in near.tolist()
+    ]
+    ours = scored(folder, truth, found, classes="ab")
+
+    coco = COCO(folder / "truth.json")
+    coco.dataset["info"] = {}
+    stock = COCOeval(coco, coco.loadRes(read_json(folder / "found.json")), "bbox")
+    stock.evaluate(), stock.accumulate(), stock.summarize()
+    assert [ours["coco_mAP"], ours["mAP"]] == pytest.approx(100 * stock.stats[[0, 3]], abs=1e-9)
+
+
+def test_no_cap_on_a_dense_scene(tmp_path):
+    boxes = [(0, x, y, 10, 10) for x in range(0, 400, 11) for y in range(0, 400, 11)][:1100]
+    assert scored(tmp_path, [boxes], [[(*box, 0.9) for box in boxes]])["mAP"] == pytest.approx(100)
+
+
+def test_no_detections_score_0_and_an_empty_band_has_no_score(tmp_path):
+    metrics = scored(tmp_path, [[(0, 5, 5, 12, 12)], []], [[], []])
+    assert [metrics[f"mAP_{band}"] for band in ("eS", "rS", "gS")] == [0, 0, None]
+    assert table({"run": metrics}).splitlines()[6].split() == ["mAP_gS", "400-1024", "n/a"]
+
+
+def test_a_detection_in_an_empty_image_counts_against(tmp_path):
+    box = (0, 5, 5, 10, 10)
+    assert scored(tmp_path, [[box], []], [[(*box, 0.5)], [(*box, 0.9)]])["mAP"] == pytest.approx(50)
+
+
+@pytest.mark.parametrize("region", [(0, 100, 100, 99, 99, {"iscrowd": 1}), (1, 100, 100, 99, 99)])
+def test_detections_in_a_region_are_not_held_against(tmp_path, region):
+    found = [(0, 110, 110, 9, 9, 0.9), (0, 150, 150, 9, 9, 0.9), (0, 5, 5, 10, 10, 0.5)]
+    metrics = scored(tmp_path, [[region, (0, 5, 5, 10, 10)]], [found], classes=["car", "ignore"])
+    assert metrics["mAP"] == pytest.approx(100)
+
+
+def test_the_table_marks_what_got_worse(tmp_path):
+    small, large = (0, 5, 5, 10, 10), (0, 50, 50, 90, 90)
+    before, after = (scored(tmp_path, [[small, large]], [[(*box, 1)]]) for box in (large, small))
+    marked = [
+        line.split()[0] for line in table({"a": before, "b": after}).splitlines() if "worse" in line
+    ]
+    assert marked == ["mAP_large"]

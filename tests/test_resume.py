@@ -1,0 +1,155 @@
+"""No run is lost, and none is overwritten."""
+
+import errno
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import time
+from unittest import mock
+
+import pytest
+import torch
+from helpers import read_json, train
+
+from mpi import checkpoints, training
+from mpi.files import read_tensors
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+
+
+@pytest.fixture
+def flags(scenes, tmp_path):
+    """Those of the `run` fixture."""
+    return {
+        "data": scenes,
+        "weights": "nano",
+        "max_steps": 6,
+        "batch_size": 3,
+        "out": tmp_path / "out",
+    }
+
+
+def at_step(step, event):
+    """Pass that step's loss through `event`."""
+    steps, backward = iter(range(1, 99)), training.backward
+
+    def wrapped(*args):
+        loss = backward(*args)
+        return event(loss) if next(steps) == step else loss
+
+    return mock.patch("mpi.training.backward", wrapped)
+
+
+def outcome(out):
+    log = [
+        json.loads(line) | {"seconds": 0} for line in (out / "log.jsonl").read_text().splitlines()
+    ]
+    return (out / "tuned.safetensors").read_bytes(), log, read_json(out / "metrics.json")
+
+
+@pytest.mark.parametrize(("stop", "method"), [(signal.SIGINT, "mpi"), (signal.SIGTERM, "full")])
+def test_3_and_3_steps_equal_6_bit_for_bit(flags, tmp_path, stop, method):
+    flags |= {"method": method}
+    train(**flags | {"out": tmp_path / "whole"})
+    with (
+        at_step(3, lambda loss: signal.raise_signal(stop) or loss),
+        pytest.raises(SystemExit, match="after step 3.*--resume"),
+    ):
+        train(**flags)
+    assert read_tensors(flags["out"] / "state.safetensors")[1]["step"] == 3
+    train("--resume", **flags)
+    assert outcome(flags["out"]) == outcome(tmp_path / "whole")
+
+
+def train_saving_every_step(flags, ready):
+    checkpoints.SAVE_EVERY = 0
+    torch.set_num_threads(1)
+    ready.set()
+    train("--resume", **flags)
+
+
+def test_sigkill_at_20_random_moments(flags, tmp_path):
+    flags |= {"max_steps": 100, "batch_size": 1, "heads": 1, "points": "decoder.5.image"}
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["mpi.report", "mpi.training", "torch._dynamo", "pytest"])
+
+    def attempt(seconds, **changed):
+        ready = context.Event()
+        process = context.Process(target=train_saving_every_step, args=(flags | changed, ready))
+        process.start()
+        assert ready.wait(120)
+        time.sleep(seconds) if seconds else process.join()
+        process.kill(), process.join()
+        return process.exitcode
+
+    assert {attempt(random.uniform(0.01, 0.6)) for _ in range(20)} <= {-signal.SIGKILL, 0}
+    assert attempt(0) == attempt(0, out=tmp_path / "whole") == 0
+    assert outcome(flags["out"]) == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"lr": 0.5}, "--lr was .* now 0.5"),
+        ({"heads": 3}, "--heads was 12"),
+        ({"batch_size": 2}, "--batch-size was 3"),
+        ({"seed": 1}, "--seed"),
+        ({"tile": 96}, "--tile"),
+        ({"method": "full"}, "--method"),
+        ({"max_steps": 7}, "steps was 6"),
+    ],
+)
+def test_other_settings_are_refused(flags, run, change, named):
+    shutil.copytree(run, flags["out"])
+    with pytest.raises(SystemExit, match=named):
+        train("--resume", **flags | change)
+    assert outcome(flags["out"]) == outcome(run)
+
+
+def test_other_data_is_refused(flags, run, tmp_path):
+    shutil.copytree(run, flags["out"])
+    data = shutil.copytree(flags["data"], tmp_path / "data")
+    coco = read_json(data / "train.json")
+    coco["annotations"][0]["bbox"][0] += 1
+    (data / "train.json").write_text(json.dumps(coco))
+    with pytest.raises(SystemExit, match="the data was"):
+        train("--resume", **flags | {"data": data})
+
+
+def test_a_new_run_never_overwrites(flags, run, tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="is not empty"):
+        train(**flags | {"out": run})
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        train(data=flags["data"], weights="nano", max_steps=1, batch_size=1)
+    assert sorted(os.listdir("runs")) == ["mpi", "mpi-2"]
+
+
+def test_a_loss_that_is_not_finite(flags, run, monkeypatch):
+    monkeypatch.setattr(checkpoints, "SAVE_EVERY", 0)
+    with at_step(4, lambda loss: loss * torch.nan), pytest.raises(SystemExit, match="step 4"):
+        train(**flags)
+    assert read_tensors(flags["out"] / "state.safetensors")[1]["step"] == 3
+    train("--resume", **flags)
+    assert outcome(flags["out"]) == outcome(run)
+
+
+def test_a_diverging_run_stops_with_its_step(flags):
+    with pytest.raises(SystemExit, match="not finite at step 2"):
+        train(**flags, lr=1e30)
+
+
+def test_a_full_disk(flags, run, monkeypatch):
+    monkeypatch.setattr(checkpoints, "SAVE_EVERY", 0)
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with (
+        mock.patch("os.fsync", side_effect=[None, None, None, full]),
+        pytest.raises(SystemExit, match="step 3: .*No space left"),
+    ):
+        train(**flags)
+    assert sorted(os.listdir(flags["out"])) == ["log.jsonl", "state.safetensors"]
+    train("--resume", **flags)
+    assert outcome(flags["out"]) == outcome(run)

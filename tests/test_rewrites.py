@@ -1,0 +1,94 @@
+"""Each fast form against its textbook form, in value and in gradient."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CLASSES, close, selecting, wake
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mpi
+from mpi.gdino.config import Config
+from mpi.gdino.enhancer import Fusion
+from mpi.gdino.grid import Grid
+from mpi.gdino.layers import FeedForward
+from mpi.gdino.sampling import sample
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def textbook_fusion(f, image, text):
+    def heads(x):
+        return x.unflatten(2, (f.heads, -1)).transpose(1, 2)
+
+    image, text = f.image_norm(image), f.text_norm(text)
+    queries, keys = heads(f.image_query(image)), heads(f.text_key(text))
+    logits = queries @ keys.mT / keys.shape[-1] ** 0.5
+    from_text = (logits.softmax(-1) @ heads(f.text_value(text))).transpose(1, 2).flatten(2)
+    from_image = (logits.mT.softmax(-1) @ heads(f.image_value(image))).transpose(1, 2).flatten(2)
+    image = image + f.image_gamma * f.image_out(from_text)
+    return image, text + f.text_gamma * f.text_out(from_image)
+
+
+def textbook_sample(value, grid, xy, weights):
+    B, _, heads, levels, points = weights.shape
+    xy = xy.unflatten(3, (heads, levels, points)).permute(4, 0, 3, 1, 5, 2).flatten(1, 2)
+    total = 0
+    for level, x in enumerate(value.split(grid.counts, dim=1)):
+        maps = x.mT.reshape(B * heads, -1, *grid.shapes[level])
+        samples = F.grid_sample(
+            maps, (2 * xy[level] + 1) / grid.sizes[level] - 1, align_corners=False
+        )
+        share = weights[:, :, :, level].transpose(1, 2).flatten(0, 1)[:, None]
+        total = total + (samples * share).sum(-1)
+    return total.reshape(B, value.shape[-1], -1).mT
+
+
+def assert_same(ours, theirs, inputs):
+    mix = [torch.randn_like(x) for x in ours]
+    gradients = [torch.autograd.grad(out, inputs, mix) for out in (ours, theirs)]
+    torch.testing.assert_close(
+        [*ours, *gradients[0]], [*theirs, *gradients[1]], atol=1e-4, rtol=1e-4
+    )
+
+
+@given(st.integers(1, 3), st.integers(1, 200), st.integers(1, 30))
+def test_fusion(B, S, T):
+    fusion = Fusion(Config(width=16, heads=4, hidden=48))
+    torch.nn.init.normal_(fusion.image_gamma)
+    torch.nn.init.normal_(fusion.text_gamma)
+    inputs = torch.randn(B, S, 16, requires_grad=True), torch.randn(B, T, 16, requires_grad=True)
+    assert_same(fusion(*inputs), textbook_fusion(fusion, *inputs), [*inputs, *fusion.parameters()])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@given(st.integers(1, 3), st.integers(1, 90), st.integers(1, 90), st.sampled_from([1, 6, 1000]))
+def test_bag(device, B, height, width, spread):
+    grid = Grid((height, width), [8, 16, 32], device)
+    value = torch.randn(B, sum(grid.counts), 8, device=device, requires_grad=True)
+    weights = torch.rand(B, 7, 2, 3, 4, device=device, requires_grad=True)
+    cells = (spread * torch.randn(B, 7, 2, 24, device=device)).floor()
+    xy = (cells + 0.01 + 0.98 * torch.rand_like(cells)).requires_grad_()  # the slope jumps at cells
+    ours, theirs = (f(value, grid, xy, weights) for f in (sample, textbook_sample))
+    assert_same([ours], [theirs], [value, xy, weights])
+
+
+@given(st.integers(1, 3), st.integers(1, 1500))
+def test_ffn(B, S):
+    ffn, x = FeedForward(8, 16).double(), torch.randn(B, S, 8).double().requires_grad_()
+    theirs = ffn.norm(x + ffn.down(F.relu(ffn.up(x))))
+    assert_same([ffn(x)], [theirs], [x, *ffn.parameters()])
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_gpu_equals_cpu(nano, device):
+    nano.mhp = wake(mpi.MHPEncoder(width=64))
+    pixels = torch.randn(2, 3, 128, 128)
+    with selecting() as seen:
+        on_cpu = nano(pixels, nano.prompt(CLASSES))
+    nano.to(device)
+    with selecting(seen[0][1].to(device)), torch.backends.cudnn.flags(allow_tf32=False):
+        on_gpu = nano(pixels.to(device), nano.prompt(CLASSES))
+    close(on_gpu.logits.cpu(), on_cpu.logits, 1e-3)
+    close(on_gpu.boxes.cpu(), on_cpu.boxes, 1e-4)

@@ -1,0 +1,88 @@
+"""What training is shown, and SODA-D's tiling."""
+
+import numpy as np
+import pytest
+from helpers import ROOT, read_json, write_coco
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from mpi.data.batches import Batches, choose_tiles, target_of
+from mpi.data.coco import read_coco
+from mpi.data.tiles import Tiling
+
+EXPECTED = read_json(ROOT / "tests/reference/soda_eval/expected.json")
+PAPER = Tiling(800, 150, 1.5, paper=True)
+
+
+@pytest.mark.parametrize(("size", "origins"), EXPECTED["tile_origins"]["sizes"].items())
+def test_official_origins(size, origins):
+    assert [[w.x, w.y] for w in PAPER.windows(*map(int, size.split("x")))] == origins
+
+
+def test_official_training_tiles(tmp_path):
+    case = EXPECTED["tile_cut_example"]
+    boxes = [(box["category_id"] - 1, *box["bbox"]) for box in case["boxes"]]
+    file = write_coco(
+        tmp_path / "a.json", [boxes], (case["width"], case["height"]), [*"abcdefghi", "ignore"]
+    )
+    tiles = choose_tiles(read_coco(file, []), PAPER, 0)
+    for tile, theirs in zip(tiles, case["train"]["tiles_with_boxes"], strict=True):
+        labels, boxes = target_of(tile)
+        kept = [box for box in theirs["boxes"] if not box["dropped"]]
+        assert list(tile.window[:2]) == theirs["origin"]
+        assert labels.tolist() == [box["category_id"] - 1 for box in kept]
+        boxes[:, :2] -= boxes[:, 2:] / 2
+        np.testing.assert_allclose(800 * boxes, [box["bbox"] for box in kept], atol=1e-3)
+
+
+@given(st.integers(40, 500), st.integers(40, 500), st.sampled_from([1, 1.5]), st.integers(0, 99))
+def test_targets_lie_on_their_objects(tmp_path_factory, width, height, enlarge, seed):
+    """Through cutting, padding, resizing and mirroring."""
+    rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("tiles")
+    w, h = rng.integers(10, [width, height]).tolist()
+    x, y = rng.integers([width - w, height - h]).tolist()
+    file = write_coco(folder / "a.json", [[(0, x, y, w, h)]], (width, height))
+    image = Image.new("RGB", (width, height))
+    image.paste("white", (x, y, x + w, y + h))
+    image.save(folder / "a-0.png")
+
+    tiling = Tiling(128, 32, enlarge)
+    [batch] = Batches(read_coco(file, [folder]), tiling, 99, seed).load(range(1), 1)
+    assert any(len(target.labels) for target in batch.targets)
+    for pixels, target in zip(batch.pixels, batch.targets, strict=True):
+        for cx, cy, w, h in (tiling.size * target.boxes).tolist():
+            ys, xs = np.nonzero(pixels[..., 0] > 140)
+            white = [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
+            assert white == pytest.approx([cx - w / 2, cy - h / 2, cx + w / 2, cy + h / 2], abs=1.5)
+
+
+@pytest.mark.parametrize(
+    "region",
+    [(0, 0, 0, 60, 60, {"iscrowd": 1}), (0, 0, 0, 60, 60, {"ignore": 1}), (1, 0, 0, 60, 60)],
+)
+def test_crowds_and_ignored_regions_are_not_taught_as_background(tmp_path, region):
+    file = write_coco(
+        tmp_path / "a.json", [[region, (0, 10, 10, 10, 10)]], classes=["car", "ignore"]
+    )
+    batches = Batches(read_coco(file, [tmp_path]), Tiling(128, 32), 1, 0)
+    [tile] = batches.tiles
+    pixels = batches.pixels_of(tile)
+    assert len(target_of(tile).labels) == 1
+    assert tuple(pixels[40, 40]) == batches.tiling.blank
+    assert tuple(pixels[15, 15]) == tuple(pixels[100, 100]) == (0, 90, 90)
+
+
+def test_an_epoch_shows_each_tile_once(scenes):
+    batches = Batches(read_coco(scenes / "train.json", []), Tiling(128, 32), 3, 0)
+    n = batches.per_epoch
+    epochs = [
+        [(t.photo.id, t.window) for step in batches.plan(range(s, s + n)) for t in step]
+        for s in (0, n)
+    ]
+    assert epochs[0] != epochs[1]
+    assert (
+        sorted(epochs[0])
+        == sorted(epochs[1])
+        == sorted((t.photo.id, t.window) for t in batches.tiles)
+    )
