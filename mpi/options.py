@@ -90,7 +90,7 @@ def train_flags(argv: list[str] | None) -> Namespace:
     args.demo = not (args.data or args.annotations)
     args.weights = args.weights or ("nano" if args.demo else "tiny")
     args.batch_size = args.batch_size or (8 if args.demo else 16)
-    args.epochs = args.epochs or (2 if args.demo else 12)
+    args.epochs = args.epochs or (3 if args.demo else 12)
     return args
 
 

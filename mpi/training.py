@@ -14,7 +14,7 @@ from mpi.loss import Target
 from mpi.loss.denoising import shake
 from mpi.loss.terms import loss_terms
 
-RATES = {"mpi": 2.5e-3, "full": 1e-4}  # at width 256
+RATES = {"mpi": 5e-3, "full": 1e-4}  # at width 256
 
 
 def default_rate(method: str, width: int) -> float:

@@ -97,12 +97,13 @@ def measure(side, task, folder, args):
         if gpu:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    return statistics.median(seconds[1:]), (
-        torch.cuda.max_memory_allocated() if gpu else peak
-    ) / 1e9
+    peak = torch.cuda.max_memory_allocated() / 1e9 if gpu else peak_gigabytes()
+    return statistics.median(seconds[1:]), peak
+
+
+def peak_gigabytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def alone(work, *args):

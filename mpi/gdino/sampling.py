@@ -91,13 +91,13 @@ class BilinearBag(torch.autograd.Function):
 
         # A row's gradient is a bag too: of the outputs' gradients, over the samples that read it.
         rows, order = rows.sort(stable=True)
-        every_row = torch.arange(len(table), dtype=rows.dtype, device=rows.device)
-        starts = torch.searchsorted(rows, every_row, out_int32=True)
+        rows, readers = rows.long().unique_consecutive(return_counts=True)
+        starts = (readers.cumsum(0) - readers).int()
         bag, *in_order = (x.flatten().index_select(0, order) for x in (bag, weights, fx, fy))
         grad_table = torch.zeros_like(table)
         for corner, share in zip(ctx.corners, shares(*in_order), strict=True):
             summed = F.embedding_bag(bag, grad, starts, per_sample_weights=share, mode="sum")
-            grad_table[corner:] += summed[: len(table) - corner]
+            grad_table[corner:].index_add_(0, rows, summed)
         return grad_table, grad_xy, upper.lerp(lower, fy), None, None, None, None
 
 

@@ -22,6 +22,8 @@ if __name__ == "__main__":
         "small": f"--weights {work}/large --method mpi --max-steps 1000",
     }
     for size, flags in stages.items():
+        if (work / size / "metrics.json").exists():
+            continue
         coco = json.loads((data / "annotations/train.json").read_bytes())
         for box in coco["annotations"]:  # training paints over the ignored ones
             box["ignore"] = (box["area"] <= SMALL) != (size == "small")

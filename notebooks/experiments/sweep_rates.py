@@ -1,4 +1,4 @@
-"""The sweep behind the default learning rates: the demo's recipe, on scenes of another seed.
+"""The default learning rates' sweep: two epochs of nano, on scenes that are not the demo's.
 
     python -m notebooks.experiments.sweep_rates
 
@@ -11,7 +11,7 @@ from pathlib import Path
 import train
 from mpi.data.scenes import write_scenes
 
-RATES = {"mpi": [1e-2, 3e-2, 3e-3, 1e-4], "full": [1e-4, 4e-4, 1.6e-3]}
+RATES = {"mpi": [1e-4, 3e-3, 1e-2, 2e-2, 3e-2, 1e-1], "full": [1e-4, 4e-4, 1.6e-3]}
 
 if __name__ == "__main__":
     work, rows = Path("runs/sweep"), []

@@ -1,0 +1,119 @@
+"""Time the work around the model, on generated data of SODA-D's size.
+
+python tests/benchmark_job.py [--scale 0.25]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import groupby
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import numpy as np
+import torch
+from benchmark import hardware, peak_gigabytes
+from helpers import CLASSES, ROOT
+from PIL import Image
+
+from mpi.boxes import merge, pick, place
+from mpi.data.batches import Batches
+from mpi.data.coco import read_coco
+from mpi.data.tiles import Tiling
+from mpi.evaluation import write_results
+from mpi.metrics import score
+
+SIZE = (3400, 2500)
+
+
+def write_split(folder, split, images, boxes):
+    """Every image is a link to one JPEG of about SODA-D's megabyte."""
+    rng = np.random.default_rng(0)
+    rows = np.column_stack([rng.random((boxes, 2)) * SIZE * 0.98, rng.uniform(6, 45, (boxes, 2))])
+    for id in range(images):
+        os.link(folder / "photo.jpg", folder / f"{split}{id}.jpg")
+    coco = {
+        "images": [
+            {"id": id, "file_name": f"{split}{id}.jpg", "width": SIZE[0], "height": SIZE[1]}
+            for id in range(images)
+        ],
+        "categories": [{"id": id, "name": name} for id, name in enumerate(CLASSES)],
+        "annotations": [
+            {"image_id": i % images, "category_id": int(rng.integers(9)), "bbox": box}
+            for i, box in enumerate(rows.round(1).tolist())
+        ],
+    }
+    (folder / f"{split}.json").write_text(json.dumps(coco))
+
+
+def seconds_to_first_step(folder, weights):
+    """From the command to its first checkpoint, which is written just before step 1."""
+    start, out = time.perf_counter(), folder / "run"
+    command = [sys.executable, ROOT / "train.py", "--data", folder, "--out", out]
+    with subprocess.Popen([*command, "--weights", weights, "--tile", "800"]) as process:
+        while not (out / "state.safetensors").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    return time.perf_counter() - start
+
+
+def tiles_per_second(data, tiling, workers):
+    data.photos = data.photos[:20]
+    batches, start = Batches(data, tiling, 4, 0), time.perf_counter()
+    return sum(len(b.pixels) for b in batches.load(range(20), workers)) / (
+        time.perf_counter() - start
+    )
+
+
+def detect_at_random(photo, tiling):
+    """100 boxes a tile, of which three lie on each true box that the tile holds."""
+    passes = []
+    for _, windows in groupby(tiling.windows(*SIZE), key=lambda window: window.side):
+        passes.append([])
+        for w in windows:
+            true = (torch.tensor(photo.boxes).float() - torch.tensor([w.x, w.y] * 2)) / w.side
+            true = true[((true > 0) & (true < 1)).all(1)].repeat(3, 1)[:100]
+            boxes = torch.rand(100, 4) * torch.tensor([1, 1, 0.04, 0.04]) + 0.005
+            boxes[: len(true)] = torch.cat(
+                [(true[:, :2] + true[:, 2:]) / 2, true[:, 2:] - true[:, :2]], 1
+            )
+            found = pick(boxes + 0.001 * torch.randn(100, 4), torch.rand(100, 9), 2, 100)
+            passes[-1].append(place(found, w, SIZE, tiling))
+    return merge(passes)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1, help="of SODA-D's number of images")
+    parser.add_argument("--weights", default="nano", help="for train.py")
+    parser.add_argument("--paper", action="store_true", help="SODA-D's tiles, merging and scoring")
+    args = parser.parse_args()
+    tiling = Tiling(800, 150, 1.5, True) if args.paper else Tiling(800, 150)
+    print(hardware())
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        noise = np.random.default_rng(0).integers(256, size=(200, 272, 3), dtype=np.uint8)
+        Image.fromarray(noise).resize(SIZE).save(folder / "photo.jpg")
+        for split, images in [("train", 12_000), ("val", 7_400)]:
+            images = int(images * args.scale)
+            write_split(folder, split, images, images * 280 // 12)
+        print(f"\ntraining starts after {seconds_to_first_step(folder, args.weights):.1f} s")
+        for workers in (1, 2):
+            rate = tiles_per_second(read_coco(folder / "val.json", [folder]), tiling, workers)
+            print(f"{workers} workers cut {rate:.1f} tiles a second")
+
+        data, start = read_coco(folder / "val.json", []), time.perf_counter()
+        found = [detect_at_random(photo, tiling) for photo in data.photos]
+        merged = time.perf_counter()
+        score(data, found, args.paper)
+        scored = time.perf_counter()
+        write_results(folder / "found.json", found, range(len(found)), data.category_ids)
+        print(f"{sum(len(d.scores) for d in found):,} boxes in {peak_gigabytes():.1f} GB:", end=" ")
+        print(f"merged in {merged - start:.0f} s, scored in {scored - merged:.0f} s,", end=" ")
+        print(f"written in {time.perf_counter() - scored:.0f} s")
