@@ -53,9 +53,8 @@ def evaluate(args: Namespace) -> None:
 
 
 def detect_and_draw(args: Namespace) -> None:
-    from itertools import tee
-
     from mpi import devices
+    from mpi.boxes import Detections
     from mpi.data.images import find_images, prefetch, read_image
     from mpi.detection import detect_all, tiling_for
     from mpi.evaluation import write_results
@@ -71,15 +70,16 @@ def detect_and_draw(args: Namespace) -> None:
     tiling = tiling_for(model, args.tile, args.overlap, args.enlarge, args.paper)
 
     share = list(enumerate(paths, 1))[devices.RANK :: devices.WORLD]
-    images, to_draw = tee(prefetch(read_image, [path for _, path in share], args.workers))
-    results = detect_all(model, images, classes, tiling, args.threshold, 0, args.micro_batch)
-    found = {}
-    with devices.autocast(device, args.precision):
-        for (number, path), image, detections in zip(share, to_draw, results, strict=True):
-            picture = out / f"{number}-{path.stem[:100]}.png"
-            draw_detections(image, {path.name: detections}, classes, args.threshold, picture)
-            print(f"{path}: {len(detections.scores)} found, drawn in {picture}")
-            found[number] = detections
+    images = prefetch(read_image, [path for _, path in share], args.workers)
+    found: dict[int, Detections] = {}
+    for (number, path), image in zip(share, images, strict=True):
+        with devices.autocast(device, args.precision):
+            [found[number]] = detect_all(
+                model, [image], classes, tiling, args.threshold, micro_batch=args.micro_batch
+            )
+        picture = out / f"{number}-{path.stem[:50]}.png"
+        draw_detections(image, {path.name: found[number]}, classes, args.threshold, picture)
+        print(f"{path}: {len(found[number].scores)} found, drawn in {picture}")
     found = {number: d for part in devices.gather(found) for number, d in part.items()}
     if devices.RANK == 0:
         in_order = [found[number] for number in sorted(found)]

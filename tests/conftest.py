@@ -1,6 +1,7 @@
 import functools
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,13 @@ from mpi.data.scenes import write_scenes
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def on_the_cpu():
+    """Runs repeat bit for bit only there. test_devices.py uses the GPU, if there is one."""
+    with mock.patch("mpi.devices.start", return_value=torch.device("cpu")):
+        yield
 
 
 @pytest.fixture(autouse=True)

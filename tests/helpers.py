@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from PIL import Image
 from reference.synthetic_weights import make_state_dict, to_hub_layout
@@ -17,6 +18,8 @@ import train as train_command
 ROOT = Path(__file__).parent.parent
 CLASSES = ["people", "rider", "bicycle", "motor", "vehicle"]
 CLASSES += ["traffic-sign", "traffic-light", "traffic-camera", "warning-cone"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 # The ids that bert-base-uncased gives these tokens, so that no test needs the hub for them.
 IDS = {
     "[PAD]": 0, "[UNK]": 100, "[CLS]": 101, "[SEP]": 102, "[MASK]": 103, "-": 1011, ".": 1012,

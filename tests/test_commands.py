@@ -1,6 +1,7 @@
 """train.py and eval.py, as a user meets them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,8 @@ METRICS = {"mAP", "mAP50", "mAP75", "mAP_eS", "mAP_rS", "mAP_gS", "mAP_N", "coco
 
 def python(*flags, **named):
     command = [sys.executable, *as_flags(*flags, **named)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
 def test_what_a_run_leaves(run):
@@ -144,9 +146,8 @@ def test_out_of_memory_names_the_flag(scenes, tmp_path):
         train(data=scenes, weights="nano", out=tmp_path)
 
 
-def test_two_processes_equal_one(scenes, tmp_path, monkeypatch, no_pictures):
+def test_two_processes_equal_one(scenes, tmp_path):
     """Batches of 3 and 3 validation images, so that the shares are unequal."""
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torchrun = [
         "-m",
         "torch.distributed.run",
@@ -156,7 +157,6 @@ def test_two_processes_equal_one(scenes, tmp_path, monkeypatch, no_pictures):
     ]
     flags = {"data": scenes, "weights": "nano", "max_steps": 3, "batch_size": 3, "micro_batch": 1}
     one, two, scored = (tmp_path / name for name in ("one", "two", "scored"))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for result in [
         python("train.py", **flags, out=one),
         python(*torchrun, "train.py", **flags, out=two),

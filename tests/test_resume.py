@@ -66,6 +66,7 @@ def test_3_and_3_steps_equal_6_bit_for_bit(flags, tmp_path, stop, method):
 
 def train_saving_every_step(flags, ready):
     checkpoints.SAVE_EVERY = 0
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     ready.set()
     train("--resume", **flags)

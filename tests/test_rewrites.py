@@ -3,19 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CLASSES, close, selecting, wake
+from helpers import DEVICES
 from hypothesis import given
 from hypothesis import strategies as st
 
-import mpi
 from mpi.gdino.config import Config
 from mpi.gdino.enhancer import Fusion
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import FeedForward
 from mpi.gdino.sampling import sample
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def textbook_fusion(f, image, text):
@@ -79,16 +75,3 @@ def test_ffn(B, S):
     ffn, x = FeedForward(8, 16).double(), torch.randn(B, S, 8).double().requires_grad_()
     theirs = ffn.norm(x + ffn.down(F.relu(ffn.up(x))))
     assert_same([ffn(x)], [theirs], [x, *ffn.parameters()])
-
-
-@pytest.mark.parametrize("device", DEVICES[1:])
-def test_gpu_equals_cpu(nano, device):
-    nano.mhp = wake(mpi.MHPEncoder(width=64))
-    pixels = torch.randn(2, 3, 128, 128)
-    with selecting() as seen:
-        on_cpu = nano(pixels, nano.prompt(CLASSES))
-    nano.to(device)
-    with selecting(seen[0][1].to(device)), torch.backends.cudnn.flags(allow_tf32=False):
-        on_gpu = nano(pixels.to(device), nano.prompt(CLASSES))
-    close(on_gpu.logits.cpu(), on_cpu.logits, 1e-3)
-    close(on_gpu.boxes.cpu(), on_cpu.boxes, 1e-4)
