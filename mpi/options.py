@@ -1,5 +1,6 @@
 """The flags of train.py and eval.py. Nothing here needs torch, so mistakes are answered at once."""
 
+import io
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -125,6 +126,8 @@ def eval_flags(argv: list[str] | None) -> Namespace:
 
 def run_command(command: Callable[[Namespace], None], args: Namespace) -> None:
     """Whatever the user can mend ends in one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every console can show every class name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(args)
     except (InputError, OSError) as error:

@@ -165,3 +165,16 @@ def test_encodings(tmp_path, encoding):
     file = write_coco(tmp_path / "a.json", [[BOX]], classes=["vélo"])
     file.write_text(json.dumps(read_json(file), ensure_ascii=False), encoding)
     assert read_coco(file, []).classes == ["vélo"]
+
+
+@pytest.mark.parametrize("width", [math.nan, "n/a", "128.0", None])
+def test_a_width_that_is_no_plain_number(tmp_path, width):
+    file = write_coco(tmp_path / "a.json", [[BOX]])
+    file.write_text(file.read_text().replace('"width": 128', f'"width": {json.dumps(width)}'))
+    assert read_coco(file, [tmp_path]).photos[0].size == (128, 128)
+
+
+@pytest.mark.parametrize("name", [None, " "])
+def test_a_category_without_a_name(tmp_path, name):
+    with pytest.raises(InputError, match="category 1 has no name"):
+        read_coco(write_coco(tmp_path / "a.json", [[BOX]], classes=["car", name]), [])

@@ -43,6 +43,11 @@ def key(id: Any) -> str:
     return str(int(id) if isinstance(id, float) and id.is_integer() else id)
 
 
+def pixels(side: Any) -> int:
+    """0 where the file gives no number: the image itself then tells."""
+    return int(float(side)) if re.fullmatch(r"\d+\.?\d*", str(side)) else 0
+
+
 def is_set(flag: Any) -> bool:
     return key(flag).lower() in ("1", "1.0", "true")
 
@@ -66,7 +71,7 @@ def read_coco(path: Path, roots: list[Path]) -> Dataset:
         files = locate([image["file_name"] for image in images.values()], roots) if roots else []
         photos, mended = [], Counter[str]()
         for i, (id, image) in enumerate(images.items()):
-            size = (int(float(image.get("width") or 0)), int(float(image.get("height") or 0)))
+            size = pixels(image.get("width")), pixels(image.get("height"))
             if files:
                 size = checked_size(files[i], size)
             arrays = read_boxes(rows[id], label_of, size, mended)
@@ -92,6 +97,8 @@ def real_classes(categories: dict[str, dict[str, Any]], used: set[str]) -> dict[
     classes: dict[str, str] = {}
     for id, category in categories.items():
         name = str(category["name"]).strip()
+        if category["name"] is None or not name:
+            raise ValueError(f"category {id} has no name")
         parent = any(
             c is not category and c.get("supercategory") == name for c in categories.values()
         )
