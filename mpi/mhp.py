@@ -72,8 +72,10 @@ class MHPEncoder(nn.Module):
         p = {}
         for rows, length in [(text, text_tokens), (image, image_tokens)]:
             positions = pieces(torch.arange(length, device=self.mixer.device))
-            # The MLPs are cheap but their activations are large, so the backward pass redoes them.
-            parts = [checkpoint(self.encode, x, rows, use_reentrant=False) for x in positions]
+            if length > 1024 and torch.is_grad_enabled():  # much to keep, and cheap to redo
+                parts = [checkpoint(self.encode, x, rows, use_reentrant=False) for x in positions]
+            else:
+                parts = [self.encode(x, rows) for x in positions]
             for i, *p_i in zip(rows, *parts, strict=True):
                 p[self.points[i]] = torch.cat(p_i)
         return p

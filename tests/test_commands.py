@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import CLASSES, ROOT, as_flags, evaluate, read_json, train, write_coco
+from helpers import CLASSES, ROOT, as_flags, evaluate, read_json, relative_error, train, write_coco
 from PIL import Image
 
 from mpi.data.images import read_image
@@ -148,13 +148,8 @@ def test_out_of_memory_names_the_flag(scenes, tmp_path):
 
 def test_two_processes_equal_one(scenes, tmp_path):
     """Batches of 3 and 3 validation images, so that the shares are unequal."""
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    torchrun += ["--nproc-per-node=2"]
     flags = {"data": scenes, "weights": "nano", "max_steps": 3, "batch_size": 3, "micro_batch": 1}
     one, two, scored = (tmp_path / name for name in ("one", "two", "scored"))
     for result in [
@@ -163,9 +158,13 @@ def test_two_processes_equal_one(scenes, tmp_path):
         python(*torchrun, "eval.py", data=scenes, tuned=one, micro_batch=1, out=scored),
     ]:
         assert result.returncode == 0, result.stderr
-    torch.testing.assert_close(
-        *(read_tensors(x / "tuned.safetensors")[0] for x in (one, two)), atol=1e-4, rtol=0
-    )
+    # By norm, since Adam turns a gradient that is only rounding noise into a whole step.
+    states = [read_tensors(x / "state.safetensors")[0] for x in (one, two)]
+    for kind in ("weight", "bias", "mixer", "exp_avg", "exp_avg_sq"):
+        joined = [
+            torch.cat([s[k].flatten() for k in sorted(s) if k.endswith(kind)]) for s in states
+        ]
+        assert relative_error(*joined) < 1e-4
     assert read_json(two / "metrics.json")["per_class"] == pytest.approx(
         read_json(one / "metrics.json")["per_class"]
     )

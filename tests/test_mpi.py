@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+import transformers
 from helpers import CLASSES, ROOT, close, relative_error, selecting, wake
+from packaging.version import Version
 from peer import Peer
 from reference.synthetic_weights import make_batch
 
@@ -86,6 +88,10 @@ def test_no_result_depends_on_batch_mates(nano):
     close(alone.boxes, together.boxes[:, 1:2], 2e-5)
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="older ports share the decoder's heads and mask the text differently",
+)
 def test_outputs_and_gradients_equal_transformers_with_hooks(stand_in):
     folder = stand_in("t", "hub")
     model, peer = mpi.load(folder), Peer(folder, "t")
