@@ -89,9 +89,8 @@ def shared_inputs(
     """BERT and the MHP encoder see no image, so their last outputs serve until they change."""
     small = chain(model.text_project.parameters(), model.mhp.parameters() if model.mhp else [])
     weights = torch.cat([x.flatten() for x in small]).cpu().numpy().tobytes()
-    edits = [
-        x.is_inference() or x._version for x in model.bert.parameters()
-    ]  # too large to compare
+    # BERT is too large to compare by value, but torch counts each tensor's edits.
+    edits = [x.is_inference() or x._version for x in model.bert.parameters()]
     setting = repr(classes), size, model.tuning, torch.is_autocast_enabled(model.device.type)
     key = weights, edits, setting, model.device, model.mhp and list(model.mhp.points)
     if (last := LAST.get(model)) is None or last[0] != key:

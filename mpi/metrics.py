@@ -112,7 +112,8 @@ def match(
 def groups(could_match: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Rows and columns of a (detections, true boxes) table, such that no two groups compete."""
     links = csr_array(could_match)
-    group = connected_components(links.T @ links)[1] // 8  # of each true box
+    # True boxes that share a detection stay together. Eight such sets a group save on calls.
+    group = connected_components(links.T @ links)[1] // 8
     for g in np.unique(group):
         true = np.flatnonzero(group == g)
         yield np.flatnonzero(could_match[:, true].any(1)), true

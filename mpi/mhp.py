@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mpi.errors import InputError
-from mpi.gdino.layers import pieces, sinusoid
+from mpi.gdino.layers import PIECE, pieces, sinusoid
 
 POINTS = ("bert", "swin") + tuple(
     f"{part}.{layer}.{side}"
@@ -72,7 +72,7 @@ class MHPEncoder(nn.Module):
         p = {}
         for rows, length in [(text, text_tokens), (image, image_tokens)]:
             positions = pieces(torch.arange(length, device=self.mixer.device))
-            if length > 1024 and torch.is_grad_enabled():  # much to keep, and cheap to redo
+            if length > PIECE and torch.is_grad_enabled():  # much to keep, and cheap to redo
                 parts = [checkpoint(self.encode, x, rows, use_reentrant=False) for x in positions]
             else:
                 parts = [self.encode(x, rows) for x in positions]

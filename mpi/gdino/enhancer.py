@@ -45,7 +45,7 @@ class Fusion(nn.Module):
         # The image reads the text: W (sum of a v) + b = sum of a (W v + b), as the a sum to 1
         values = split(self.text_value(text), 2)
         values = torch.einsum("bthe,dhe->bhtd", values, split(self.image_out.weight, 1))
-        values = self.image_gamma * (values + self.image_out.bias / self.heads)
+        values = self.image_gamma * (values + self.image_out.bias / self.heads)  # heads share b
         from_text = logits.softmax(2).flatten(1, 2).mT @ values.flatten(1, 2)
 
         # The text reads the image: sum of a (W x + b) = W (sum of a x) + b

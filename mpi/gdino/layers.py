@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 Insertions = Mapping[str, Tensor | float]  # p_i by the name of its point; 0 where there is none
+PIECE = 1024  # tokens
 
 
 def sinusoid(x: Tensor, dim: int, temperature: float = 10_000) -> Tensor:
@@ -47,7 +48,7 @@ class FeedForward(nn.Module):
 
 def pieces(tokens: Tensor) -> tuple[Tensor, ...]:
     """A CPU is fastest on what fits its cache, and a GPU on everything at once."""
-    return tokens.split(1024) if tokens.is_cpu else (tokens,)
+    return tokens.split(PIECE) if tokens.is_cpu else (tokens,)
 
 
 def relu(x: Tensor) -> Tensor:
