@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mpi.errors import InputError
-from mpi.gdino.layers import PIECE, pieces, sinusoid
+from mpi.gdino.layers import PIECE, sinusoid
 
 POINTS = ("bert", "swin") + tuple(
     f"{part}.{layer}.{side}"
@@ -71,7 +71,7 @@ class MHPEncoder(nn.Module):
         image = [i for i in range(len(self.points)) if i not in text]
         p = {}
         for rows, length in [(text, text_tokens), (image, image_tokens)]:
-            positions = pieces(torch.arange(length, device=self.mixer.device))
+            positions = torch.arange(length, device=self.mixer.device).split(PIECE)
             if length > PIECE and torch.is_grad_enabled():  # much to keep, and cheap to redo
                 parts = [checkpoint(self.encode, x, rows, use_reentrant=False) for x in positions]
             else:

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     seed: int
 
 
-def pieces(photo: Photo, windows: list[Window]) -> tuple[np.ndarray, np.ndarray]:
+def clip_boxes(photo: Photo, windows: list[Window]) -> tuple[np.ndarray, np.ndarray]:
     """Each box clipped to each window, (windows, N, 4), and whether to teach that piece."""
     x, y, side = np.array(windows)[:, :3, None].transpose(1, 0, 2)
     boxes = photo.boxes.clip(0, photo.size * 2)
@@ -48,7 +48,7 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
             last = (photo.boxes[:, 2:].max(0, initial=0) + 5).clip(tiling.tile).astype(int)
             extent = tuple(np.minimum(last, photo.size).tolist())
         windows = tiling.windows(*extent)
-        cut, taught = pieces(photo, windows)
+        cut, taught = clip_boxes(photo, windows)
         sides = cut[..., 2:] - cut[..., :2]
         if tiling.paper:  # and keeps each tile that an object touches, however little
             taught = (sides > 0).all(-1) & (photo.labels >= 0)
@@ -62,7 +62,7 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
 
 
 def target_of(tile: Tile) -> Target:
-    [cut], [taught] = pieces(tile.photo, [tile.window])
+    [cut], [taught] = clip_boxes(tile.photo, [tile.window])
     corners = (cut[taught] - tile.window[:2] * 2) / tile.window.side
     boxes = box_convert(torch.from_numpy(corners), "xyxy", "cxcywh").float()
     if tile.flipped:
