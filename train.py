@@ -9,26 +9,25 @@ def main(argv: list[str] | None = None) -> None:
     run_command(train, train_flags(argv))
 
 
-def train(args: Namespace) -> None:
+def train(args: Namespace, report: bool = True) -> None:
     # These take seconds to import, so they wait until the flags are known to be good.
     import time
-    from dataclasses import asdict
-    from pathlib import Path
 
     import torch
     from tqdm import tqdm
 
     from mpi import devices
-    from mpi.checkpoints import FIXED_FLAGS, Checkpoints, stop_requests
-    from mpi.data.batches import Batches, digest
+    from mpi.checkpoints import Checkpoints, saved_rate, settings, stop_requests
+    from mpi.data.batches import Batches
     from mpi.data.scenes import write_scenes
     from mpi.data.splits import training_splits
     from mpi.detection import tiling_for
     from mpi.errors import InputError
     from mpi.files import output_folder
+    from mpi.lora import default_rank
     from mpi.mhp import select_points
     from mpi.report import compare
-    from mpi.sources import is_local
+    from mpi.sources import lasting_name
     from mpi.training import backward, cosine, default_rate
     from mpi.tuning import Tuning
     from mpi.weights import adapt, fingerprint, load, save_tuned, trained
@@ -41,9 +40,8 @@ def train(args: Namespace) -> None:
 
     # The data, and the frozen detector.
     if args.demo:
-        args.data = devices.on_first(
-            lambda: write_scenes(out / "scenes", {"train": 600, "val": 150})
-        )
+        counts = {"train": 600, "val": 150}
+        args.data = devices.on_first(lambda: write_scenes(out / "scenes", counts))
     data, val = training_splits(args)
     for note in dict.fromkeys(data.notes + val.notes):
         devices.say(note)
@@ -53,12 +51,19 @@ def train(args: Namespace) -> None:
     steps = args.max_steps or args.epochs * batches.per_epoch
 
     # The method: MPI adds an MHP encoder and trains nothing else.
-    base = str(Path(args.weights).resolve()) if is_local(args.weights) else args.weights
     tuning = Tuning(
-        args.method, args.heads, points, data.classes, tiling, args.seed, base, fingerprint(model)
+        method=args.method,
+        heads=args.heads,
+        points=points,
+        rank=args.rank or default_rank(args.method, model.config.width),
+        classes=data.classes,
+        tiling=tiling,
+        seed=args.seed,
+        base=lasting_name(args.weights),
+        fingerprint=fingerprint(model),
     )
-    adapt(model.to(device), tuning)
-    prompt = model.prompt(data.classes)
+    adapt(model, tuning)
+    prompt = model.to(device).prompt(data.classes)
     parameters = trained(model)
     trainable = sum(x.numel() for x in parameters.values())
     total = sum(x.numel() for x in model.parameters())
@@ -66,30 +71,25 @@ def train(args: Namespace) -> None:
     devices.say(f"{len(batches.tiles)} tiles from {len(data.photos)} images; {device}; into {out}")
 
     # The optimiser, and where a stopped run left it.
-    rate = args.lr or default_rate(args.method, model.config.width)
+    rate = args.lr or saved_rate(out) or default_rate(args.method, model.config.width)
     optimizer = torch.optim.AdamW(parameters.values(), rate, weight_decay=1e-4, fused=True)
     micro_batch = args.micro_batch or devices.micro_batch(model, tiling.size)
-    flags = vars(args) | asdict(tiling) | {"points": points, "lr": rate}
-    settings = {f"--{flag.replace('_', '-')}": flags[flag] for flag in FIXED_FLAGS}
-    settings |= {"--weights": tuning.fingerprint, "the class list": data.classes}
-    settings |= {"the data": digest(data), "the number of steps": steps}
-    checkpoints = Checkpoints(out, settings, parameters, optimizer)
+    checkpoints = Checkpoints(out, settings(args, tuning, data, steps, rate), parameters, optimizer)
     done = checkpoints.restore() if args.resume else 0
     checkpoints.save(done)
 
-    gradients = [torch.zeros_like(x) for x in parameters.values()]  # so that none is ever None
-    for x, gradient in zip(parameters.values(), gradients, strict=True):
-        x.grad = gradient
+    for x in parameters.values():  # even a process with no tile must have gradients to add up
+        x.grad = torch.zeros_like(x)
     bar = tqdm(desc="tuning", initial=done, total=steps, unit="step", disable=devices.RANK > 0)
     with stop_requests() as stop, bar:
         clock = time.perf_counter()
         for step, batch in enumerate(batches.load(range(done, steps), args.workers), done + 1):
             optimizer.param_groups[0]["lr"] = lr = rate * cosine(step - 1, steps)
-            if args.method == "full":  # BERT is learning too
+            if prompt.text.requires_grad:  # under CoOp or full tuning
                 prompt = model.prompt(data.classes)
             optimizer.zero_grad(set_to_none=False)
             loss = backward(model, batch, prompt, micro_batch, args.precision)
-            devices.add_up([loss, *gradients])
+            devices.add_up([loss, *(x.grad for x in parameters.values())])
             norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 0.1)
             if not (loss + norm).isfinite():
                 raise InputError(f"the loss is not finite at step {step}: try a lower --lr")
@@ -108,7 +108,8 @@ def train(args: Namespace) -> None:
                 )
 
     devices.on_first(lambda: save_tuned(out / "tuned.safetensors", model, tuning))
-    compare(model, tuning, val, args, out, trainable)
+    if report:
+        compare(model, tuning, val, args, out, trainable)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import json
 import signal
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,31 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mpi import devices
+from mpi.data.batches import digest
+from mpi.data.coco import Dataset
 from mpi.errors import InputError, reading
 from mpi.files import read_tensors, replacing, write_tensors
+from mpi.tuning import Tuning
 
 SAVE_EVERY = 300  # seconds
 RESULTS = ["log.jsonl", "metrics.json", "detections.json", "tuned.safetensors"]
-FIXED_FLAGS = ["method", "heads", "points", "paper", "tile", "overlap", "enlarge"]  # on --resume
-FIXED_FLAGS += ["seed", "batch_size", "lr", "precision"]
+
+
+def settings(args: Namespace, t: Tuning, data: Dataset, steps: int, rate: float) -> dict[str, Any]:
+    """What --resume refuses to change, under the names that its message uses."""
+    flags = {"method": t.method, "heads": t.heads, "points": t.points, "rank": t.rank}
+    flags |= asdict(t.tiling) | {"seed": t.seed, "batch-size": args.batch_size, "lr": rate}
+    flags |= {"precision": args.precision, "weights": t.fingerprint}
+    others = {"the class list": t.classes, "the data": digest(data), "the number of steps": steps}
+    return {f"--{name}": value for name, value in flags.items()} | others
+
+
+def saved_rate(out: Path) -> float | None:
+    """A resumed run keeps its rate, whatever the default has become."""
+    if not (path := out / "state.safetensors").exists():
+        return None
+    with reading(path, "training state"):
+        return read_tensors(path)[1]["settings"]["--lr"]
 
 
 class Checkpoints:

@@ -1,8 +1,7 @@
 """Detection on images of any size: run the tiles, then merge their boxes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
-from weakref import WeakKeyDictionary
+from itertools import groupby, islice
 
 import torch
 from PIL.Image import Image
@@ -10,14 +9,11 @@ from torch import Tensor
 
 from mpi import devices
 from mpi.boxes import Detections, merge, pick, place
+from mpi.cache import shared_inputs
 from mpi.data.images import ImageLike, normalise, prefetch, read_image
 from mpi.data.tiles import Tiling
 from mpi.errors import InputError
-from mpi.gdino.layers import Insertions
 from mpi.gdino.model import GroundingDINO
-from mpi.gdino.prompt import Prompt
-
-LAST = WeakKeyDictionary[GroundingDINO, tuple[object, Prompt, Insertions]]()  # see shared_inputs
 
 
 def detect(
@@ -81,22 +77,6 @@ def detect_all(
     for _, tiles in groupby(run_tiles(), key=lambda tile: tile[0]):
         passes = groupby(tiles, key=lambda tile: tile[1])
         yield merge([found for *_, found in one_pass] for _, one_pass in passes)
-
-
-def shared_inputs(
-    model: GroundingDINO, classes: Sequence[str] | None, size: int
-) -> tuple[Prompt, Insertions]:
-    """BERT and the MHP encoder see no image, so their last outputs serve until they change."""
-    small = chain(model.text_project.parameters(), model.mhp.parameters() if model.mhp else [])
-    weights = torch.cat([x.flatten() for x in small]).cpu().numpy().tobytes()
-    # BERT is too large to compare by value, but torch counts each tensor's edits.
-    edits = [x.is_inference() or x._version for x in model.bert.parameters()]
-    setting = repr(classes), size, model.tuning, torch.is_autocast_enabled(model.device.type)
-    key = weights, edits, setting, model.device, model.mhp and list(model.mhp.points)
-    if (last := LAST.get(model)) is None or last[0] != key:
-        prompt = model.prompt(classes)
-        last = LAST[model] = key, prompt, model.insertions((size, size), prompt)
-    return last[1:]
 
 
 def class_scores(logits: Tensor, class_tokens: Tensor) -> Tensor:

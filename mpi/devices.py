@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from mpi.gdino.model import GroundingDINO
 
@@ -36,7 +35,7 @@ def on_first(work: Callable[[], Any]) -> Any:
     return gather(work() if RANK == 0 else None)[0]
 
 
-def add_up(tensors: list[Tensor]) -> None:
+def add_up(tensors: list[Any]) -> None:
     """Replace each tensor by its sum over the processes."""
     for pending in [dist.all_reduce(x, async_op=True) for x in tensors if WORLD > 1]:
         pending.wait()
@@ -57,5 +56,7 @@ def micro_batch(model: GroundingDINO, size: int) -> int:
     tokens = 16_000
     if model.device.type == "cuda":
         tokens = torch.cuda.get_device_properties(model.device).total_memory // 200_000
-        tokens //= 3 if model.level_embed.weight.requires_grad else 1  # full tuning keeps far more
+        # A weight's gradient needs its layer's input, so training these parts keeps far more.
+        heavy = [*model.swin.parameters(), *model.enhancer.parameters()]
+        tokens //= 3 if any(x.requires_grad for x in heavy) else 1
     return max(1, int(tokens / sum((size / stride) ** 2 for stride in model.config.strides)))

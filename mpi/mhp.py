@@ -19,7 +19,9 @@ POINTS = ("bert", "swin") + tuple(
     for layer in range(6)
     for side in ("text", "image")
 )
-GROUPS = {"input": POINTS[:2], "enhancer": POINTS[2:14], "decoder": POINTS[14:]}  # Table II
+GROUPS = {"input": POINTS[:2], "enhancer": POINTS[2:14], "decoder": POINTS[14:26]}  # Table II
+GROUPS["text"] = tuple(point for point in POINTS if point.endswith(("bert", "text")))
+GROUPS["image"] = tuple(point for point in POINTS if point not in GROUPS["text"])
 
 
 def select_points(names: Sequence[str]) -> list[str]:
@@ -65,23 +67,23 @@ class MHPEncoder(nn.Module):
         self.heads = nn.ModuleList(tiny_mlp(self.dim, width) for _ in range(heads))
         self.mixer = nn.Parameter(torch.randn(len(self.points), heads) / heads**0.5)  # A: (N, M)
 
-    def forward(self, text_tokens: int, image_tokens: int) -> dict[str, Tensor]:
-        """p_i by name: (text_tokens, width) at text points, (image_tokens, width) at the others."""
-        text = [i for i, name in enumerate(self.points) if name.endswith(("bert", "text"))]
-        image = [i for i in range(len(self.points)) if i not in text]
-        p = {}
-        for rows, length in [(text, text_tokens), (image, image_tokens)]:
-            positions = torch.arange(length, device=self.mixer.device).split(PIECE)
-            if length > PIECE and torch.is_grad_enabled():  # much to keep, and cheap to redo
-                parts = [checkpoint(self.encode, x, rows, use_reentrant=False) for x in positions]
-            else:
-                parts = [self.encode(x, rows) for x in positions]
-            for i, *p_i in zip(rows, *parts, strict=True):
-                p[self.points[i]] = torch.cat(p_i)
-        return p
+    def forward(self, text_tokens: int, *image_tokens: int) -> dict[str, Tensor]:
+        """Each p_i by name, (tokens, width), given the tokens in the text and at each level."""
+        text = [point for point in self.points if point in GROUPS["text"]]
+        image = [point for point in self.points if point in GROUPS["image"]]
+        return self.embed(text, text_tokens) | self.embed(image, sum(image_tokens))
 
-    def encode(self, positions: Tensor, rows: list[int]) -> Tensor:
-        """(L,) to (len(rows), L, width), for these rows of the mixer."""
+    def embed(self, points: list[str], length: int) -> dict[str, Tensor]:
+        A = self.mixer[[self.points.index(point) for point in points]]
+        positions = torch.arange(length, device=A.device).split(PIECE)
+        if length > PIECE and torch.is_grad_enabled():  # much to keep, and cheap to redo
+            parts = [checkpoint(self.encode, x, A, use_reentrant=False) for x in positions]
+        else:
+            parts = [self.encode(x, A) for x in positions]
+        return {point: torch.cat(p_i) for point, *p_i in zip(points, *parts, strict=True)}
+
+    def encode(self, positions: Tensor, A: Tensor) -> Tensor:
+        """(L,) to (rows of A, L, width)."""
         e = sinusoid(positions, self.dim)  # Eq. (2): (L, D)
         heads = torch.stack([mlp(e) for mlp in self.heads])  # (M, L, width)
-        return torch.einsum("ij,jld->ild", self.mixer[rows], heads)  # Eq. (3)
+        return torch.einsum("ij,jld->ild", A, heads)  # Eq. (3)

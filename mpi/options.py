@@ -10,6 +10,8 @@ from typing import NoReturn
 
 from mpi.errors import InputError
 
+METHODS = ["mpi", "bias", "coop", "coop-dec", "vpt", "vpt-dec", "adapter", "lora", "hashed-lora"]
+METHODS += ["full"]
 PAPER = {"lr": 1e-4, "batch_size": 16, "epochs": 12, "tile": 800, "overlap": 150, "enlarge": 1.5}
 
 
@@ -40,6 +42,19 @@ def names(text: str) -> list[str]:
     if not listed:
         raise ArgumentTypeError("give at least one name")
     return listed
+
+
+def method(text: str) -> str:
+    """In one order, so that lora+mpi and mpi+lora are the same run."""
+    chosen = {name.strip() for name in text.lower().split("+")}
+    if not chosen <= set(METHODS):
+        raise ArgumentTypeError(f"{text} is none of {', '.join(METHODS)}, or several joined by +")
+    if "full" in chosen and len(chosen) > 1:
+        raise ArgumentTypeError("full already trains everything, so it combines with nothing")
+    for one, other in [("mpi", "bias"), ("lora", "hashed-lora")]:
+        if {one, other} <= chosen:
+            raise ArgumentTypeError(f"{one} and {other} go in the same places: choose one")
+    return "+".join(sorted(chosen, key=METHODS.index))
 
 
 def shared_flags(description: str) -> Parser:
@@ -75,9 +90,10 @@ def train_flags(argv: list[str] | None) -> Namespace:
     add = parser.add_argument
     add("--images", type=Path, metavar="DIR", help="the folder that file names start from")
     add("--val-annotations", type=Path, metavar="FILE", help="default: hold out a fifth")
-    add("--method", choices=["mpi", "full"], default="mpi", help="default mpi")
+    add("--method", type=method, default="mpi", help=f"{', '.join(METHODS)}, or as mpi+lora")
     add("--heads", type=count, default=12, metavar="M", help="tiny MLPs (default 12)")
     add("--points", type=names, default="input,enhancer,decoder", help="these groups, or names")
+    add("--rank", type=count, help="of lora (default 3), or hashed-lora (12); a third for nano")
     add("--epochs", type=count, help="default 12")
     add("--max-steps", type=count, help="train for this many steps, in place of --epochs")
     add("--batch-size", type=count, metavar="TILES", help="per step (default 16)")
@@ -88,6 +104,8 @@ def train_flags(argv: list[str] | None) -> Namespace:
 
     if bool(args.annotations) != bool(args.images) or (args.val_annotations and not args.images):
         parser.error("--annotations and --images go together, and --val-annotations needs both")
+    if args.rank and "lora" not in args.method:
+        parser.error("--rank is for --method lora or hashed-lora")
     args.demo = not (args.data or args.annotations)
     args.weights = args.weights or ("nano" if args.demo else "tiny")
     args.batch_size = args.batch_size or (8 if args.demo else 16)

@@ -41,6 +41,11 @@ def is_local(weights: str) -> bool:
     return weights != "nano" and weights not in RELEASED and Path(weights).exists()
 
 
+def lasting_name(weights: str) -> str:
+    """One that holds from any working directory."""
+    return str(Path(weights).resolve()) if is_local(weights) else weights
+
+
 def find(weights: str) -> Path:
     """The weights' file, downloaded if need be."""
     path = Path(weights)

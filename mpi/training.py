@@ -14,12 +14,19 @@ from mpi.loss import Target
 from mpi.loss.denoising import shake
 from mpi.loss.terms import loss_terms
 
-RATES = {"mpi": 5e-3, "full": 1e-4}  # at width 256
+RATES = {  # each method's best on nano, which is 64 wide: see docs/results.md
+    "bias": 8e-2,
+    **dict.fromkeys(["mpi", "adapter", "lora", "hashed-lora"], 2e-2),
+    **dict.fromkeys(["coop", "vpt"], 5e-3),
+    **dict.fromkeys(["coop-dec", "vpt-dec", "full"], 1.25e-3),
+}
 
 
 def default_rate(method: str, width: int) -> float:
-    """Adam moves a layer's output in proportion to its width, so a narrow model needs more."""
-    return RATES[method] * 256 / width
+    """Adam moves a layer's output in proportion to its width, so a wide model needs less."""
+    if method == "full" and width > 64:
+        return 1e-4  # the paper's: a guess from nano could wreck BERT and Swin
+    return min(RATES[name] for name in method.split("+")) * 64 / width
 
 
 def cosine(step: int, steps: int) -> float:

@@ -20,11 +20,10 @@ class Tuning:
     seed: int  # which also chose the held-out images, if the data had no validation split
     base: str  # a name, hub id, URL or path
     fingerprint: str  # of the base weights
+    rank: int = 0  # LoRA's
 
     def labels(self, classes: Sequence[str]) -> list[int]:
         """Where these classes stand among the tuned ones."""
-        if isinstance(classes, str) or not classes:
-            raise InputError(f"give the classes as a list of names, such as {self.classes[:2]}")
         for name in classes:
             if name not in self.classes:
                 raise InputError(

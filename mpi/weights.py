@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from mpi.baselines import add_baselines
 from mpi.data.tiles import Tiling
 from mpi.errors import InputError, reading
 from mpi.files import read_tensors, write_tensors
@@ -75,10 +76,11 @@ def fingerprint(model: GroundingDINO) -> str:
 
 def adapt(model: GroundingDINO, tuning: Tuning) -> None:
     """Add what the method adds, and unfreeze what it trains."""
-    model.tuning = tuning
-    model.requires_grad_(tuning.method == "full")
-    if tuning.method == "mpi":
-        model.mhp = MHPEncoder(tuning.heads, tuning.points, model.config.width).to(model.device)
+    model.tuning, methods = tuning, tuning.method.split("+")
+    model.requires_grad_("full" in methods)
+    if "mpi" in methods:
+        model.mhp = MHPEncoder(tuning.heads, tuning.points, model.config.width)
+    add_baselines(model, methods, tuning.points, tuning.rank)
 
 
 def trained(model: nn.Module) -> dict[str, Tensor]:

@@ -50,9 +50,17 @@ def outcome(out):
     return (out / "tuned.safetensors").read_bytes(), log, read_json(out / "metrics.json")
 
 
-@pytest.mark.parametrize(("stop", "method"), [(signal.SIGINT, "mpi"), (signal.SIGTERM, "full")])
+@pytest.mark.parametrize(
+    ("stop", "method"),
+    [
+        (signal.SIGINT, "mpi"),
+        (signal.SIGTERM, "full"),
+        (signal.SIGINT, "bias+coop-dec+vpt+adapter+lora"),
+        (signal.SIGTERM, "vpt-dec+coop+hashed-lora"),
+    ],
+)
 def test_3_and_3_steps_equal_6_bit_for_bit(flags, tmp_path, stop, method):
-    flags |= {"method": method}
+    flags |= {"method": method, "lr": 1e-3}
     train(**flags | {"out": tmp_path / "whole"})
     with (
         at_step(3, lambda loss: signal.raise_signal(stop) or loss),
@@ -62,6 +70,17 @@ def test_3_and_3_steps_equal_6_bit_for_bit(flags, tmp_path, stop, method):
     assert read_tensors(flags["out"] / "state.safetensors")[1]["step"] == 3
     train("--resume", **flags)
     assert outcome(flags["out"]) == outcome(tmp_path / "whole")
+
+
+def test_a_resumed_run_keeps_its_rate_when_the_default_changes(flags, run, monkeypatch):
+    with (
+        at_step(3, lambda loss: signal.raise_signal(signal.SIGINT) or loss),
+        pytest.raises(SystemExit),
+    ):
+        train(**flags)
+    monkeypatch.setitem(training.RATES, "mpi", 1e-6)
+    train("--resume", **flags)
+    assert outcome(flags["out"]) == outcome(run)
 
 
 def train_saving_every_step(flags, ready):

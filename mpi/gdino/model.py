@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import BertConfig, BertModel, BertTokenizer
 
+from mpi.errors import InputError
 from mpi.gdino.config import Config
 from mpi.gdino.decoder import Decoder
 from mpi.gdino.enhancer import EnhancerLayer
@@ -97,9 +98,13 @@ class GroundingDINO(nn.Module):
 
     def prompt(self, classes: Sequence[str] | None = None) -> Prompt:
         """Run BERT on the class names. While BERT is frozen, the result serves every image."""
+        if classes is None and self.tuning:
+            classes = self.tuning.classes
+        if isinstance(classes, str) or not classes:
+            raise InputError('give the classes as a list of names, such as ["car", "road sign"]')
         tokens = tokenize(self.tokenizer, self.tuning.classes if self.tuning else classes)
         ids, positions, blocked, class_tokens = (x.to(self.device) for x in tokens)
-        if self.tuning and classes is not None:  # it reads the words it was tuned on, in any case
+        if self.tuning:  # it reads all the words it was tuned on, and reports those asked for
             class_tokens = class_tokens[self.tuning.labels(classes)]
         # transformers reads a mask of any other type or shape wrongly, sometimes in silence.
         mask = torch.where(blocked, -torch.inf, 0.0)[None, None]
@@ -111,8 +116,8 @@ class GroundingDINO(nn.Module):
         nothing = dict.fromkeys(POINTS, 0.0)
         if self.mhp is None:
             return nothing
-        image_tokens = sum(Grid(size, self.config.strides, self.device).counts)
-        return nothing | self.mhp(len(prompt.ids), image_tokens)
+        grid = Grid(size, self.config.strides, self.device)
+        return nothing | self.mhp(len(prompt.ids), *grid.counts)
 
     @property
     def device(self) -> torch.device:

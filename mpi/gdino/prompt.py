@@ -29,10 +29,8 @@ def spell(tokenizer: BertTokenizer, name: str) -> tuple[str, ...]:
     return tuple(tokenizer.tokenize(text))
 
 
-def tokenize(tokenizer: BertTokenizer, classes: Sequence[str] | None) -> list[Tensor]:
+def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
     """Everything in a Prompt after its text."""
-    if isinstance(classes, str) or not classes:
-        raise InputError('give the classes as a list of names, such as ["car", "traffic light"]')
     tokens, owners = ["[CLS]"], [-1]
     spelled: dict[tuple[str, ...], str] = {}
     # As in pretraining, a remark in brackets is left out, unless the name needs it.

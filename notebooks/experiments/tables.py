@@ -1,0 +1,163 @@
+"""The paper's Tables I to IV, for any data and weights, as JSON, Markdown and a plot.
+
+    python -m notebooks.experiments.tables I II III --data DIR --out runs/tables
+
+Flags that are not listed here go to train.py. Run the command again to resume it.
+"""
+
+import json
+import statistics
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import train
+from mpi import devices
+from mpi.data.coco import read_coco
+from mpi.data.splits import read_split, without_unused
+from mpi.detection import tiling_for
+from mpi.errors import InputError
+from mpi.evaluation import detect_split
+from mpi.files import read_tensors, write_json
+from mpi.metrics import score
+from mpi.options import Parser, count, method, run_command, train_flags
+from mpi.weights import load
+from notebooks.experiments.table_files import write_table
+
+ZERO_SHOT = "zero-shot"
+TABLES = {  # a row is a method and its flags, with the mAP that the paper gives it
+    "I": {
+        ZERO_SHOT: 14.0,
+        "coop-dec": 25.8,
+        "vpt-dec": 25.4,
+        "coop": 18.8,
+        "vpt": 18.2,
+        "adapter": 22.8,
+        "mpi": 25.7,
+        "full": 32.7,
+    },
+    "II": {
+        "mpi": 26.5,
+        "mpi --points enhancer,decoder": 26.3,
+        "mpi --points input,decoder": 24.6,
+        "mpi --points input,enhancer": 26.5,
+    },
+    "III": {"mpi --heads 24": 26.7, "mpi": 26.5, "mpi --heads 6": 26.2, "mpi --heads 3": 25.6},
+    "IV": {
+        f"{name} --weights {swin}": mAP
+        for swin, scores in [
+            ("tiny", [14.3, 26.4, 19.4, 26.5]),
+            ("base", [15.1, 27.2, 21.2, 26.8]),
+            ("large", [17.6, 30.1, 18.3, 30.5]),
+        ]
+        for name, mAP in zip([ZERO_SHOT, "coop-dec", "coop", "mpi"], scores, strict=True)
+    },
+}
+
+
+class Run:
+    """One row at one rate and seed. Whatever is finished is read back from its folder."""
+
+    def __init__(self, args: Namespace, row: str, rate: float | None, seed: int) -> None:
+        name, *flags = row.split()
+        self.tuned = name != ZERO_SHOT
+        self.out = args.out / row.replace(" ", "") / f"lr-{rate or 'default'}-seed-{seed}"
+        flags = [*args.flags, *flags, "--method", name if self.tuned else "mpi", "--resume"]
+        flags += ["--data", str(args.data), "--seed", str(seed), "--out", str(self.out)]
+        self.args = train_flags(flags + (["--lr", str(rate)] if rate else []))
+
+    def scores(self, split: str | Path) -> dict[str, Any]:
+        """On a split of the data, or on another COCO file."""
+        args, path = self.args, self.out / f"scores-{Path(split).stem}.json"
+        if not path.exists():
+            if isinstance(split, Path):
+                data = read_coco(split, [split.parent / "images"])
+            else:
+                data = read_split(args.data, split, args.seed)
+            if self.tuned and not (self.out / "tuned.safetensors").exists():
+                train.train(args, report=False)
+            model = load(args.weights, self.out if self.tuned else None).to(devices.start())
+            data = without_unused(data, model.tuning.classes) if model.tuning else data
+            tiling = tiling_for(model, args.tile, args.overlap, args.enlarge, args.paper)
+            found = detect_split(model, data, tiling, args, f"{self.out} on {split}")
+            self.out.mkdir(parents=True, exist_ok=True)
+            write_json(path, score(data, found, args.paper))
+        return json.loads(path.read_text())
+
+    def cost(self) -> dict[str, Any]:
+        if not self.tuned:
+            return {"parameters": 0, "rate": None, "seconds": None}
+        tensors, _ = read_tensors(self.out / "tuned.safetensors")
+        log = [json.loads(line) for line in (self.out / "log.jsonl").read_text().splitlines()]
+        return {
+            "parameters": sum(x.numel() for x in tensors.values()),
+            "rate": log[0]["lr"],
+            "seconds": statistics.median(entry["seconds"] for entry in log),
+        }
+
+
+def sweep(args: Namespace, row: str) -> dict[float, float]:
+    """Validation mAP by rate: factors of 4, until the best has a worse one on each side."""
+    tried: dict[float, float] = {}
+    wanted = [5e-3, 2e-2]
+    while new := [rate for rate in wanted if rate not in tried]:
+        try:
+            tried[new[0]] = Run(args, row, new[0], 0).scores("val")["mAP"] or 0.0
+        except InputError as error:
+            if "not finite" not in str(error):
+                raise
+            tried[new[0]] = 0.0
+        if len(tried) > 1:
+            best = max(tried, key=tried.__getitem__)  # the earliest of equals, so this ends
+            wanted = [best / 4, best * 4]
+    return dict(sorted(tried.items()))
+
+
+def measure(args: Namespace, row: str) -> dict[str, Any]:
+    name = row.split()[0]
+    swept = row if row in args.add else name  # Tables II to IV take their rates from Table I
+    rates = sweep(args, swept) if args.sweep and name != ZERO_SHOT else {}
+    rate = max(rates, key=rates.__getitem__, default=None)
+    runs = [Run(args, row, rate, seed) for seed in range(1 if name == ZERO_SHOT else args.seeds)]
+    scores = {Path(s).stem: [run.scores(s) for run in runs] for s in [args.split, *args.also]}
+    cost = min((run.cost() for run in runs), key=lambda cost: cost["seconds"])  # least disturbed
+    return {"row": row, **cost, "sweep": rates, "scores": scores}
+
+
+def write_tables(args: Namespace) -> None:
+    settings, path = [str(args.data.resolve()), *args.flags], args.out / "settings.json"
+    if path.exists() and (then := json.loads(path.read_text())) != settings:
+        raise InputError(f"{args.out} holds runs of {' '.join(then)}: choose another --out")
+    for table in args.tables:
+        rows = TABLES[table] | dict.fromkeys(args.add if table == "I" else [])
+        results = []
+        for row, mAP in rows.items():
+            results.append(measure(args, row) | {"paper": mAP})
+            write_json(path, settings)  # only now, so that a mistyped flag can be mended
+        write_table(results, args.out / f"table-{table}")
+
+
+def row(text: str) -> str:
+    name, *flags = text.split()
+    return " ".join([method(name), *flags])
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("tables", nargs="+", choices=TABLES)
+    add("--data", type=Path, required=True, metavar="DIR")
+    add("--out", type=Path, default=Path("runs/tables"), metavar="DIR")
+    add("--split", choices=["val", "test"], default="test", help="to report on (default test)")
+    add("--also", type=Path, nargs="+", default=[], help="more COCO files, each beside its images/")
+    add("--add", type=row, nargs="+", default=[], help='more rows for Table I: "lora --rank 8"')
+    add("--seeds", type=count, default=1)
+    add("--sweep", action="store_true", help="choose each method's rate on the validation split")
+    args, flags = parser.parse_known_args(argv)
+    if len({"val", "test", *(path.stem for path in args.also)}) != 2 + len(args.also):
+        parser.error("the files of --also need names that differ, and are not val or test")
+    run_command(write_tables, Namespace(**vars(args), flags=flags))
+
+
+if __name__ == "__main__":
+    main()

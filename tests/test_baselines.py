@@ -1,0 +1,182 @@
+"""Every method: what it counts, what it trains, and that it survives saving."""
+
+import json
+import re
+import subprocess
+import sys
+import zlib
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import CLASSES, ROOT, close, train
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.initialization import no_init_weights
+
+import mpi
+from mpi.baselines import VPT, CoOp
+from mpi.data.tiles import Tiling
+from mpi.gdino.config import BASE, LARGE, TINY
+from mpi.gdino.model import GroundingDINO
+from mpi.gdino.swin import Block
+from mpi.lora import default_rank
+from mpi.options import METHODS, train_flags
+from mpi.tuning import Tuning
+from mpi.weights import adapt, save_tuned, trained
+
+TABLE_I = {"coop-dec": 12, "vpt-dec": 11.98, "coop": 1.01, "vpt": 0.99, "adapter": 0.79}
+TABLE_I |= {"mpi": 0.5, "full": 172.97}
+HEADS = r"selection\.head\.|decoder\.heads\.|label_embed\."
+TRAINS = {
+    "mpi": r"mhp\.",
+    "bias": r"mhp\.vectors\.",
+    "coop": rf"bert\.context|{HEADS}",
+    "coop-dec": rf"bert\.context|{HEADS}|decoder\.",
+    "vpt": rf"swin\..*prompts|{HEADS}",
+    "vpt-dec": rf"swin\..*prompts|{HEADS}|decoder\.",
+    "adapter": r"decoder\..*bottleneck",
+    "lora": r"(enhancer|decoder)\..*\.[AB]$",
+    "hashed-lora": r"pool$",
+    "mpi+lora": r"mhp\.|(enhancer|decoder)\..*\.[AB]$",
+}
+
+
+def adapted(model, method):
+    rank = default_rank(method, model.config.width)
+    adapt(model, Tuning(method, 12, list(mpi.POINTS), CLASSES, Tiling(128, 32), 0, "", "", rank))
+    return model
+
+
+def count(model):
+    return sum(x.numel() for x in trained(model).values())
+
+
+def outline(config):
+    """Shapes without values."""
+    with torch.device("meta"), no_init_weights():
+        return GroundingDINO(config, mpi.load("nano").tokenizer.get_vocab())
+
+
+@pytest.mark.parametrize("method", TABLE_I)
+def test_counts_match_table_i(method):
+    assert count(adapted(outline(TINY), method)) == pytest.approx(TABLE_I[method] * 1e6, rel=0.015)
+
+
+def test_lora_has_the_highest_rank_within_the_budget(nano):
+    for model, budget in [(outline(TINY), 502_584), (nano, 33_720)]:
+        used, rank = count(adapted(model, "lora")), model.tuning.rank
+        assert used <= budget < used / rank * (rank + 1)
+
+
+def test_hashed_lora_trains_as_much_as_mpi():
+    assert count(adapted(outline(TINY), "hashed-lora")) == 502_584
+
+
+@pytest.mark.parametrize("method", ["mpi", "bias", "adapter", "lora", "hashed-lora"])
+def test_step_0_is_zero_shot(nano, method):
+    pixels = torch.randn(2, 3, 96, 128)
+    before = nano(pixels, nano.prompt(CLASSES))
+    close(adapted(nano, method)(pixels, nano.prompt()).boxes, before.boxes, 1e-5)
+
+
+@pytest.mark.parametrize("swin", [BASE, LARGE], ids=["B", "L"])
+def test_every_method_fits_the_larger_backbones(nano, swin):
+    """Their windows, heads and levels, at a small width."""
+    sizes = {name: getattr(swin, name) for name in ("swin_heads", "window", "first_stage")}
+    model = GroundingDINO(replace(nano.config, **sizes), nano.tokenizer.get_vocab())
+    adapted(model, "bias+coop-dec+vpt+adapter+lora")
+    out = model(torch.randn(1, 3, 100, 70), model.prompt())
+    (out.logits.sum() + out.boxes.sum()).backward()
+    assert all(x.grad.any() for name, x in trained(model).items() if name.endswith("prompts"))
+    assert model.bert.context.grad.any() and all(x.grad.any() for x in model.mhp.parameters())
+
+
+def test_coop_keeps_the_classes_apart(nano):
+    before = nano.prompt(["people", "rider"]).text
+    nano.bert = CoOp(nano.bert)
+    one, other = (nano.prompt(["people", name]).text for name in ("rider", "motor"))
+    close(one[:3], other[:3], 1e-6)  # [CLS] people .
+    assert one.shape == before.shape and not torch.allclose(one[1], before[1], atol=1e-3)
+
+
+@given(st.integers(1, 2), st.integers(1, 12), st.integers(1, 12), st.booleans())
+def test_vpt_without_prompts_is_swin(B, h, w, odd):
+    block, x = Block(8, 2, 4, odd), torch.randn(B, h, w, 8)
+    torch.nn.init.normal_(block.attn.relative_position_bias_table)
+    before = block(x)
+    block.attn = VPT(block.attn, tokens=0)
+    close(block(x), before, 1e-5)
+
+
+def test_bias_is_one_vector_for_each_level(nano):
+    for x in adapted(nano, "bias").mhp.parameters():
+        torch.nn.init.normal_(x)
+    p = nano.insertions((64, 128), nano.prompt())["enhancer.3.image"]
+    assert p.unique_consecutive(dim=0, return_counts=True)[1].tolist() == [128, 32, 8, 2]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, scenes):
+    """For each method: the folder of a short run, and the model that it left in memory."""
+    folder, models = tmp_path_factory.mktemp("methods"), {}
+    with (
+        mock.patch("mpi.weights.save_tuned", side_effect=save_tuned) as saved,
+        mock.patch("mpi.report.compare"),
+    ):
+        for method in TRAINS:
+            flags = {"data": scenes, "weights": "nano", "max_steps": 2, "batch_size": 2}
+            train(**flags, method=method, lr=1e-3, out=folder / method)
+            models[method] = saved.call_args.args[1]
+    return folder, models
+
+
+@pytest.mark.parametrize("method", TRAINS)
+def test_a_method_trains_only_what_it_says(runs, nano, method):
+    before, after = (dict(m.named_parameters()) for m in (adapted(nano, method), runs[1][method]))
+    said = {name for name in after if re.match(TRAINS[method], name)}
+    assert said == trained(runs[1][method]).keys()
+    assert all(torch.equal(x, before[name]) for name, x in after.items() if name not in said)
+    for part in TRAINS[method].replace("(enhancer|decoder)", "enhancer").split("|"):
+        own = [x for name, x in trained(runs[1][method]).items() if re.match(part, name)]
+        assert any(x.grad.any() for x in own), part
+
+
+def test_every_method_reloads_in_a_new_process(runs, scenes):
+    (folder, models), image = runs, scenes / "images/val-1.png"
+    program = (
+        "import sys, mpi\nfor run in sys.argv[2:]:\n"
+        "    print(mpi.detect(mpi.load(tuned=run), sys.argv[1]).scores.tolist())"
+    )
+    command = [sys.executable, "-c", program, image, *(folder / method for method in models)]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    assert len(set(lines)) == len(models)
+    for line, model in zip(lines, models.values(), strict=True):
+        close(mpi.detect(model, image).scores, json.loads(line), 1e-4)
+
+
+def test_method_names(capsys):
+    assert {*TRAINS, "full"} >= set(METHODS)
+    assert train_flags(["--method", "LoRA + mpi"]).method == "mpi+lora"
+    for text, why in {"mpi+full": "already", "mpi+bias": "choose one", "mpi+": "none of"}.items():
+        with pytest.raises(SystemExit):
+            train_flags(["--method", text])
+        assert why in capsys.readouterr().err
+
+
+def signature(model):
+    """One number that depends on each trained tensor's name, shape and place in the model."""
+    for name, x in trained(model).items():
+        values = np.random.RandomState(zlib.crc32(name.encode())).randn(*x.shape)
+        x.data = 0.1 * torch.tensor(values).float()
+    pixels = torch.tensor(np.random.RandomState(0).randn(1, 3, 32, 32)).float()
+    return model(pixels, model.prompt()).logits.std().item()
+
+
+@pytest.mark.parametrize(
+    ("method", "then"), {"bias+coop+vpt+adapter+lora": 1.693777, "hashed-lora": 1.612048}.items()
+)
+def test_format_1_tensors_mean_what_they_meant(nano, method, then):
+    assert signature(adapted(nano, method)) == pytest.approx(then, rel=1e-4)
