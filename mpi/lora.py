@@ -13,7 +13,7 @@ from mpi.mhp import MHPEncoder
 
 
 class LoRA(nn.Module):
-    """W + B A (arXiv 2106.09685). B starts at zero, so step 0 is the zero-shot model."""
+    """W + B A. B starts at zero, so step 0 is the zero-shot model."""
 
     def __init__(self, W: Tensor, rank: int) -> None:
         super().__init__()

@@ -41,10 +41,11 @@ def markdown(rows: Rows, columns: dict[str, tuple[str, str]] | None = None) -> s
 
 def plot(rows: Rows, axes: Axes) -> None:
     split = next(iter(rows[0]["scores"]))
-    for i, (row, marker) in enumerate(zip(rows, "osD^v" * len(rows), strict=False)):
+    for i, (row, marker) in enumerate(zip(rows, "osD^v<>" * len(rows), strict=False)):
         x, (y, spread) = row["parameters"], summary(row, split)
         if x:
-            axes.errorbar(x, y, spread, fmt=marker, color=f"C{i}", capsize=3, label=row["row"])
+            style = {"fmt": marker, "color": f"C{i}", "mfc": "none", "ms": 8}
+            axes.errorbar(x, y, spread, label=row["row"], **style)
         else:
             axes.axhline(y, color=f"C{i}", linestyle=":", label=row["row"])
     axes.set(xscale="log", xlabel="trainable parameters", ylabel=f"{split} mAP")
