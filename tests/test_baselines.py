@@ -11,19 +11,22 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, ROOT, close, train
+from helpers import CLASSES, DEVICES, ROOT, close, train
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.initialization import no_init_weights
 
 import mpi
 from mpi.baselines import VPT, CoOp
+from mpi.data.batches import Batch
 from mpi.data.tiles import Tiling
 from mpi.gdino.config import BASE, LARGE, TINY
 from mpi.gdino.model import GroundingDINO
 from mpi.gdino.swin import Block
 from mpi.lora import default_rank
+from mpi.loss import Target
 from mpi.options import METHODS, train_flags
+from mpi.training import backward
 from mpi.tuning import Tuning
 from mpi.weights import adapt, save_tuned, trained
 
@@ -92,6 +95,17 @@ def test_every_method_fits_the_larger_backbones(nano, swin):
     (out.logits.sum() + out.boxes.sum()).backward()
     assert all(x.grad.any() for name, x in trained(model).items() if name.endswith("prompts"))
     assert model.bert.context.grad.any() and all(x.grad.any() for x in model.mhp.parameters())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["bias+coop+vpt+adapter+lora", "hashed-lora"])
+def test_a_step_in_bf16(nano, method, device):
+    model = adapted(nano, method).to(device)
+    target = Target(torch.tensor([2]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))
+    batch = Batch([target], [np.full((96, 96, 3), 90, np.uint8)], 0, 0)
+    backward(model, batch, model.prompt(), 1, "bf16")
+    gradient = torch.cat([x.grad.flatten() for x in trained(model).values()])
+    assert 0 < gradient.norm() < torch.inf
 
 
 def test_coop_keeps_the_classes_apart(nano):

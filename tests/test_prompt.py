@@ -58,9 +58,9 @@ def test_every_class_owns_exactly_its_spelling(classes):
         ([], "list of names"),
     ],
 )
-def test_unusable_names_are_refused(classes, message):
+def test_unusable_names_are_refused(nano, classes, message):
     with pytest.raises(InputError, match=message):
-        tokenize(TOKENIZER, classes)
+        nano.prompt(classes)
 
 
 def test_256_tokens_fit_and_257_do_not():
