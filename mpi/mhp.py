@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mpi.errors import InputError
-from mpi.gdino.layers import PIECE, sinusoid
+from mpi.gdino.layers import PIECE, pieces, sinusoid
 
 POINTS = ("bert", "swin") + tuple(
     f"{part}.{layer}.{side}"
@@ -75,7 +75,7 @@ class MHPEncoder(nn.Module):
 
     def embed(self, points: list[str], length: int) -> dict[str, Tensor]:
         A = self.mixer[[self.points.index(point) for point in points]]
-        positions = torch.arange(length, device=A.device).split(PIECE)
+        positions = pieces(torch.arange(length, device=A.device))
         if length > PIECE and torch.is_grad_enabled():  # much to keep, and cheap to redo
             parts = [checkpoint(self.encode, x, A, use_reentrant=False) for x in positions]
         else:

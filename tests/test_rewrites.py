@@ -1,7 +1,5 @@
 """Each fast form against its textbook form, in value and in gradient."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -30,9 +28,8 @@ def textbook_fusion(f, image, text):
 
 
 def textbook_sample(value, grid, xy, weights):
-    weights = weights.unflatten(3, (len(grid.shapes), -1))
     B, _, heads, levels, points = weights.shape
-    xy = xy.unflatten(2, (heads, levels, points)).permute(3, 0, 2, 1, 4, 5).flatten(1, 2)
+    xy = xy.unflatten(3, (heads, levels, points)).permute(4, 0, 3, 1, 5, 2).flatten(1, 2)
     total = 0
     for level, x in enumerate(value.split(grid.counts, dim=1)):
         maps = x.mT.reshape(B * heads, -1, *grid.shapes[level])
@@ -66,12 +63,11 @@ def test_fusion(B, S, T):
 def test_bag(device, B, height, width, spread):
     grid = Grid((height, width), [8, 16, 32], device)
     value = torch.randn(B, sum(grid.counts), 8, device=device, requires_grad=True)
-    weights = torch.rand(B, 7, 2, 12, device=device, requires_grad=True)
-    cells = (spread * torch.randn(B, 7, 24, 2, device=device)).floor()
+    weights = torch.rand(B, 7, 2, 3, 4, device=device, requires_grad=True)
+    cells = (spread * torch.randn(B, 7, 2, 24, device=device)).floor()
     xy = (cells + 0.01 + 0.98 * torch.rand_like(cells)).requires_grad_()  # the slope jumps at cells
-    with mock.patch("mpi.gdino.layers.PIECE", 3):
-        ours, theirs = (f(value, grid, xy, weights) for f in (sample, textbook_sample))
-        assert_same([ours], [theirs], [value, xy, weights])
+    ours, theirs = (f(value, grid, xy, weights) for f in (sample, textbook_sample))
+    assert_same([ours], [theirs], [value, xy, weights])
 
 
 @given(st.integers(1, 3), st.integers(1, 1500))

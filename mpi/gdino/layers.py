@@ -1,6 +1,6 @@
 """Small parts that the enhancer and the decoder share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -42,18 +42,15 @@ class FeedForward(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([self.norm(h + self.down(relu(self.up(h)))) for [h] in pieces(x)], dim=1)
+        parts = [self.norm(h + self.down(relu(self.up(h)))) for h in pieces(x.flatten(0, 1))]
+        return torch.cat(parts).view_as(x)
 
 
-def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Cut each (B, tokens, ...) alike: a CPU is fastest on what fits its cache, a GPU on it all."""
-    parts = (x.split(PIECE, dim=1) if x.is_cpu else [x] for x in tensors)
-    return zip(*parts, strict=True)
+def pieces(tokens: Tensor) -> tuple[Tensor, ...]:
+    """A CPU is fastest on what fits its cache, and a GPU on everything at once."""
+    return tokens.split(PIECE) if tokens.is_cpu else (tokens,)
 
 
 def relu(x: Tensor) -> Tensor:
-    """In place. For the backward pass, F.relu would keep each value; this keeps only its sign.
-
-    A CPU makes and applies this mask three times as fast as the plainer x > 0.
-    """
-    return x.mul_(x.detach().relu().bool().byte()) if x.requires_grad else x.relu_()
+    """In place. For the backward pass, F.relu would keep each value; this keeps only its sign."""
+    return x.mul_(x > 0) if x.requires_grad else x.relu_()

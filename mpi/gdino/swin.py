@@ -7,7 +7,6 @@ from timm.models.swin_transformer import PatchMerging, SwinTransformerBlock
 from torch import Tensor, nn
 
 from mpi.gdino.config import Config
-from mpi.gdino.layers import pieces
 
 
 class Block(SwinTransformerBlock):
@@ -23,10 +22,6 @@ class Block(SwinTransformerBlock):
             always_partition=True,
             dynamic_mask=True,
         )
-
-    def forward(self, x: Tensor) -> Tensor:
-        tokens = (x + self._attn(self.norm1(x))).flatten(1, 2)  # (B, h * w, channels)
-        return torch.cat([t + self.mlp(self.norm2(t)) for [t] in pieces(tokens)], dim=1).view_as(x)
 
     def _attn(self, x: Tensor) -> Tensor:
         # The released weights were trained to pad and then shift. timm would shift and then pad,
