@@ -64,5 +64,6 @@ def backward(
         loss = loss_terms(out, targets, prompt.class_tokens, denoising.groups, batch.targets).sum()
         loss.backward()
         total += loss.detach()
+        del out, loss  # their graph is many small objects, which would split the free memory
     torch.autograd.backward(list(roots.values()), [x.grad for x in leaves.values()])
     return total

@@ -1,5 +1,7 @@
 """Each fast form against its textbook form, in value and in gradient."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from mpi.gdino.config import Config
 from mpi.gdino.enhancer import Fusion
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import FeedForward
-from mpi.gdino.sampling import sample
+from mpi.gdino.sampling import CACHED, sample
 
 
 def textbook_fusion(f, image, text):
@@ -27,15 +29,14 @@ def textbook_fusion(f, image, text):
     return image, text + f.text_gamma * f.text_out(from_image)
 
 
-def textbook_sample(value, grid, xy, weights):
-    B, _, heads, levels, points = weights.shape
-    xy = xy.unflatten(3, (heads, levels, points)).permute(4, 0, 3, 1, 5, 2).flatten(1, 2)
+def textbook_sample(value, grid, reference, offsets, weights):
+    B, _, heads, _, _ = weights.shape
+    xy = reference[:, :, None, None, None] + offsets / grid.sizes[:, None]
+    xy = xy.permute(3, 0, 2, 1, 4, 5).flatten(1, 2)  # (levels, B * heads, Q, points, 2)
     total = 0
     for level, x in enumerate(value.split(grid.counts, dim=1)):
         maps = x.mT.reshape(B * heads, -1, *grid.shapes[level])
-        samples = F.grid_sample(
-            maps, (2 * xy[level] + 1) / grid.sizes[level] - 1, align_corners=False
-        )
+        samples = F.grid_sample(maps, 2 * xy[level] - 1, align_corners=False)
         share = weights[:, :, :, level].transpose(1, 2).flatten(0, 1)[:, None]
         total = total + (samples * share).sum(-1)
     return total.reshape(B, value.shape[-1], -1).mT
@@ -59,15 +60,20 @@ def test_fusion(B, S, T):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("cached", [0, CACHED], ids=["head by head", "all heads"])
 @given(st.integers(1, 3), st.integers(1, 90), st.integers(1, 90), st.sampled_from([1, 6, 1000]))
-def test_bag(device, B, height, width, spread):
+def test_bag(device, cached, B, height, width, spread):
     grid = Grid((height, width), [8, 16, 32], device)
     value = torch.randn(B, sum(grid.counts), 8, device=device, requires_grad=True)
     weights = torch.rand(B, 7, 2, 3, 4, device=device, requires_grad=True)
-    cells = (spread * torch.randn(B, 7, 2, 24, device=device)).floor()
-    xy = (cells + 0.01 + 0.98 * torch.rand_like(cells)).requires_grad_()  # the slope jumps at cells
-    ours, theirs = (f(value, grid, xy, weights) for f in (sample, textbook_sample))
-    assert_same([ours], [theirs], [value, xy, weights])
+    reference = torch.rand(B, 7, 2, device=device)
+    cells = (spread * torch.randn(B, 7, 2, 3, 4, 2, device=device)).floor()
+    xy = cells + 0.51 + 0.98 * torch.rand_like(cells)  # the slope jumps at cells' centres
+    offsets = (xy - reference[:, :, None, None, None] * grid.sizes[:, None]).requires_grad_()
+    with mock.patch("mpi.gdino.sampling.CACHED", cached):
+        ours = sample(value, grid, reference, offsets, weights)
+    theirs = textbook_sample(value, grid, reference, offsets, weights)
+    assert_same([ours], [theirs], [value, offsets, weights])
 
 
 @given(st.integers(1, 3), st.integers(1, 1500))

@@ -11,7 +11,7 @@ class DeformableAttention(nn.Module):
     def __init__(self, c: Config) -> None:
         super().__init__()
         self.heads, self.levels, self.points = c.heads, len(c.strides), 4
-        samples = self.heads * self.levels * self.points  # K
+        samples = self.heads * self.levels * self.points
         self.offsets = nn.Linear(c.width, 2 * samples)
         self.weights = nn.Linear(c.width, samples)
         self.value = nn.Linear(c.width, c.width)
@@ -19,13 +19,11 @@ class DeformableAttention(nn.Module):
 
     def forward(self, query: Tensor, reference: Tensor, image: Tensor, grid: Grid) -> Tensor:
         """query: (B, Q, D). reference: points (Q, 2) or boxes (B, Q, 4). image: (B, S, D)."""
-        # Each of the K samples has an offset and the size of its level, both as (x, y) in cells.
-        xy = self.offsets(query).unflatten(-1, (-1, 2)).mT.contiguous().float()  # (B, Q, 2, K)
-        size = grid.sizes.T.repeat_interleave(self.points, 1).repeat(1, self.heads).float()
+        shape = (*query.shape[:2], self.heads, self.levels, self.points)
+        offsets = self.offsets(query).view(*shape, 2)  # (x, y), in cells of each level
         if reference.shape[-1] == 4:  # around a box, offsets scale with the box
-            xy = xy * (reference[..., 2:, None] * size / (2 * self.points))
-        xy.addcmul_(reference[..., :2, None], size).sub_(0.5)
+            box = reference[:, :, None, None, None, 2:] * grid.sizes[:, None]
+            offsets = offsets * (box / (2 * self.points))
 
-        weights = self.weights(query).float().unflatten(-1, (self.heads, -1)).softmax(-1)
-        weights = weights.unflatten(-1, (self.levels, self.points))
-        return self.out(sample(self.value(image), grid, xy, weights))
+        weights = self.weights(query).float().unflatten(2, (self.heads, -1)).softmax(3).view(shape)
+        return self.out(sample(self.value(image), grid, reference[..., :2], offsets, weights))

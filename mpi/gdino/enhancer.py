@@ -53,7 +53,7 @@ class Fusion(nn.Module):
         values = torch.einsum("bhtd,hed->bthe", pooled, split(self.image_value.weight, 0))
         from_image = self.text_out(values.flatten(2) + self.image_value.bias)
 
-        return image + from_text, text + self.text_gamma * from_image
+        return from_text.float().add_(image), text + self.text_gamma * from_image
 
 
 class EnhancerLayer(nn.Module):

@@ -44,9 +44,10 @@ class QuerySelection(nn.Module):
         anchors = grid.anchors()
         valid = ((anchors > 0.01) & (anchors < 0.99)).all(1, keepdim=True)  # (S, 1)
         start = anchors.logit().masked_fill(~valid, math.inf)
-        tokens = self.norm(self.project(image * valid))
 
-        logits = self.head.logits(tokens, text)  # (B, S, T)
+        # The choice has no gradient, so only the Q chosen tokens need a backward pass.
+        logits = self.head.logits(self.norm(self.project(image.detach() * valid)), text.detach())
         best = torch.topk(logits.amax(2), min(self.queries, len(anchors))).indices  # (B, Q)
         batch = torch.arange(len(image), device=image.device)[:, None]
-        return logits[batch, best], self.head.boxes(tokens[batch, best], start[best])
+        tokens = self.norm(self.project(image[batch, best] * valid[best]))
+        return self.head.logits(tokens, text), self.head.boxes(tokens, start[best])

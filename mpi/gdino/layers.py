@@ -1,6 +1,7 @@
 """Small parts that the enhancer and the decoder share."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,8 +43,8 @@ class FeedForward(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [self.norm(h + self.down(relu(self.up(h)))) for h in pieces(x.flatten(0, 1))]
-        return torch.cat(parts).view_as(x)
+        parts = [h + self.down(relu(self.up(h))) for h in pieces(x.flatten(0, 1))]
+        return self.norm(torch.cat(parts)).view_as(x)
 
 
 def pieces(tokens: Tensor) -> tuple[Tensor, ...]:
@@ -52,5 +53,21 @@ def pieces(tokens: Tensor) -> tuple[Tensor, ...]:
 
 
 def relu(x: Tensor) -> Tensor:
-    """In place. For the backward pass, F.relu would keep each value; this keeps only its sign."""
-    return x.mul_(x > 0) if x.requires_grad else x.relu_()
+    return ReLU.apply(x) if x.requires_grad else x.relu_()
+
+
+class ReLU(torch.autograd.Function):
+    """In place. For the backward pass, F.relu keeps 32 bits of each value; this keeps one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=x.device)[:, None]
+        positive = x.relu_().bool().view(torch.uint8).view(8, -1)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(positive.mul_(bits).sum(0, dtype=torch.uint8), bits)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        packed, bits = ctx.saved_tensors
+        return (packed & bits).clamp_(max=1).view_as(grad).to(grad.dtype).mul_(grad)

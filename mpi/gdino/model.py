@@ -87,7 +87,7 @@ class GroundingDINO(nn.Module):
         if denoising is not None:
             query = torch.cat([query, denoising.queries(self.label_embed)], dim=1)
             boxes = torch.cat([boxes, denoising.boxes], dim=1)
-            blocked = denoising.blocked(Q)
+            blocked = torch.where(denoising.blocked(Q), -torch.inf, 0.0)  # one copy for all layers
 
         logits, boxes = self.decoder(query, boxes, blocked, image, text, grid, p)
         logits, denoised_logits = logits.tensor_split([Q], dim=2)

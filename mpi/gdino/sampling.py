@@ -1,8 +1,7 @@
 """Weighted bilinear sampling, the core of deformable attention, as a bag of rows.
 
 A bilinear sample is a weighted sum of four cells, so a head's output is a weighted sum of rows of
-a table: what F.embedding_bag computes, without ever storing the samples. All levels go on one
-canvas, one below the other, so a cell's neighbours are the same number of rows away everywhere.
+a table: what F.embedding_bag computes, without ever storing the samples.
 """
 
 from functools import reduce
@@ -13,92 +12,77 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpi.gdino.grid import Grid
+from mpi.gdino.table import Table
 
-BORDER = 2  # cells of zeros, so that a sample clamped to the border has no value and no slope
+CACHED = 2**18  # samples; with more, a CPU takes the heads one at a time, to stay in its cache
 
 
-def sample(value: Tensor, grid: Grid, xy: Tensor, weights: Tensor) -> Tensor:
+def sample(
+    value: Tensor, grid: Grid, reference: Tensor, offsets: Tensor, weights: Tensor
+) -> Tensor:
     """For each query and head, the weighted sum of its samples: (B, Q, D).
 
-    value: (B, S, D). weights: (B, Q, heads, levels, points).
-    xy: (B, Q, 2, heads * levels * points), in cells of the sampled level, whose centres are whole.
+    value: (B, S, D). reference: (Q, 2) or (B, Q, 2), from 0 to 1, which gets no gradient.
+    offsets: (B, Q, heads, levels, points, 2), in cells. weights: (B, Q, heads, levels, points).
     """
-    B, Q, heads, levels, points = weights.shape
-    pitch = grid.shapes[0][1] + 2 * BORDER
-    maps = [
-        F.pad(x.unflatten(1, (h, w)), (0, 0, BORDER, pitch - BORDER - w, BORDER, BORDER))
-        for x, (h, w) in zip(value.split(grid.counts, dim=1), grid.shapes, strict=True)
-    ]
-    canvas = torch.cat(maps, dim=1).float()  # (B, height, pitch, D)
-
-    heights = grid.sizes[:, 1] + 2 * BORDER
-    top = (heights.cumsum(0) - heights + BORDER)[:, None].expand(heads, levels, points).flatten()
-    top = top + canvas.shape[1] * torch.arange(B, device=xy.device)[:, None, None]
-    head = torch.arange(heads, device=xy.device).repeat_interleave(levels * points)
-    origin = (top * pitch + BORDER) * heads + head  # the table row of each sample's cell (0, 0)
-    size = grid.sizes.T[:, None, :, None].expand(2, heads, levels, points).flatten(1)
-
-    table = canvas.view(-1, value.shape[-1] // heads)  # a row for each cell and head
-    weights = weights.view(B * Q * heads, levels * points)
-    bags = BilinearBag.apply(table, xy, weights, origin.int(), size.float(), heads, pitch * heads)
-    return bags.view(B, Q, -1)
+    B, _, heads, _, points = weights.shape
+    n = heads if value.is_cpu and weights.numel() > CACHED else 1
+    table = Table(grid, B, heads // n, points)
+    groups = zip(value.chunk(n, 2), offsets.chunk(n, 2), weights.chunk(n, 2), strict=True)
+    return torch.cat([BilinearBag.apply(table, reference, *group) for group in groups], dim=2)
 
 
 class BilinearBag(torch.autograd.Function):
-    """Autograd would keep a dozen tensors per sample and sort every corner; this keeps three."""
+    """Autograd would keep a dozen tensors per sample; this keeps four."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        table: Tensor,
-        xy: Tensor,
-        weights: Tensor,
-        origin: Tensor,
-        size: Tensor,
-        right: int,
-        down: int,
+        ctx: Any, table: Table, reference: Tensor, value: Tensor, offsets: Tensor, weights: Tensor
     ) -> Tensor:
-        xy = xy.clamp(min=-BORDER).clamp_(max=size)
-        cell = xy.floor()
-        x, y = cell.int().unbind(2)
-        rows = origin.add(x, alpha=right).add_(y, alpha=down).view_as(weights)  # top left corners
-        rows.clamp_(min=0)  # a NaN should reach the loss, not index outside the table
-        fx, fy = (f.reshape(weights.shape) for f in xy.sub_(cell).unbind(2))
-        ctx.save_for_backward(table, rows, fx, fy, weights)
-        ctx.corners, ctx.xy_shape = (0, right, down, down + right), x.shape
+        cells, (rows, fx, fy) = table.fill(value), table.locate(reference, offsets)
+        ctx.table = table
+        ctx.save_for_backward(value, rows, fx, fy, weights)
+        starts = torch.arange(0, rows.numel(), weights[0, 0, 0].numel(), device=rows.device).int()
         bags = (
-            F.embedding_bag(rows, table[corner:], per_sample_weights=share, mode="sum")
-            for corner, share in zip(ctx.corners, shares(weights, fx, fy), strict=True)
+            bag(cells[corner:], rows, starts, share)
+            for corner, share in zip(table.corners, shares(weights.flatten(2), fx, fy), strict=True)
         )
-        return reduce(Tensor.add_, bags)
+        return reduce(Tensor.add_, bags).view(*rows.shape[:2], -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        table, rows, fx, fy, weights = ctx.saved_tensors
-        grad, rows = grad.contiguous(), rows.flatten()
-        starts = torch.arange(len(grad), dtype=rows.dtype, device=rows.device)
-        bag = starts.repeat_interleave(weights.shape[1])  # of each sample
+        table, (value, rows, fx, fy, weights) = ctx.table, ctx.saved_tensors
+        cells = table.fill(value)
+        grad, rows = grad.contiguous().view(-1, cells.shape[1]), rows.flatten()
+        outputs, n = torch.arange(len(grad), device=rows.device).int(), len(rows) // len(grad)
+        output = outputs[:, None].expand(-1, n).flatten()  # that each sample went to
 
         # The gradient's dot product with each corner's row: a is top left, d bottom right.
         dot = torch.ops.aten._embedding_bag_per_sample_weights_backward
         a, b, c, d = (
-            dot(grad, table[corner:], rows, starts * weights.shape[1], bag, 0).view_as(weights)
-            for corner in ctx.corners
+            dot(grad, cells[corner:], rows, outputs * n, output, 0).view_as(fx)
+            for corner in table.corners
         )
         upper, lower = a.lerp(b, fx), c.lerp(d, fx)
+        grad_weights = upper.lerp(lower, fy).view_as(weights)
         slopes = (b - a).lerp(d - c, fy), lower - upper
-        grad_xy = torch.stack([(weights * s).view(ctx.xy_shape) for s in slopes], dim=2)
+        grad_offsets = torch.stack([weights * s.view_as(weights) for s in slopes], dim=-1)
 
         # A row's gradient is a bag too: of the outputs' gradients, over the samples that read it.
         rows, order = rows.sort(stable=True)
         rows, readers = rows.long().unique_consecutive(return_counts=True)
         starts = (readers.cumsum(0) - readers).int()
-        bag, *in_order = (x.flatten().index_select(0, order) for x in (bag, weights, fx, fy))
-        grad_table = torch.zeros_like(table)
-        for corner, share in zip(ctx.corners, shares(*in_order), strict=True):
-            summed = F.embedding_bag(bag, grad, starts, per_sample_weights=share, mode="sum")
-            grad_table[corner:].index_add_(0, rows, summed)
-        return grad_table, grad_xy, upper.lerp(lower, fy), None, None, None, None
+        output, *in_order = (x.flatten().index_select(0, order) for x in (output, weights, fx, fy))
+        grad_cells = cells.zero_()
+        for corner, share in zip(table.corners, shares(*in_order), strict=True):
+            grad_cells[corner:].index_add_(0, rows, bag(grad, output, starts, share))
+        return None, None, table.read(grad_cells), grad_offsets, grad_weights
+
+
+def bag(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    """The sum of weights * table[rows], from each start to the next."""
+    rows, weights = rows.flatten(), weights.flatten()
+    return F.embedding_bag(rows, table, starts, mode="sum", per_sample_weights=weights)
 
 
 def shares(weights: Tensor, fx: Tensor, fy: Tensor) -> tuple[Tensor, ...]:
