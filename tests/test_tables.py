@@ -1,10 +1,12 @@
 """The script behind the paper's tables."""
 
+import shutil
 from unittest import mock
 
 import pytest
 from helpers import as_flags, evaluate, read_json
 
+from mpi.data.splits import find_files
 from mpi.errors import InputError
 from notebooks.experiments import tables
 
@@ -27,6 +29,16 @@ def test_a_table_is_written_resumed_and_never_mixed(scenes, tmp_path, monkeypatc
         tables.main(as_flags("I", **flags))
     with pytest.raises(SystemExit, match="choose another --out"):
         tables.main(as_flags("I", **flags | {"max_steps": 3}))
+
+
+def test_zero_shot_is_scored_on_every_seeds_held_out_images(scenes, tmp_path, monkeypatch):
+    monkeypatch.setitem(tables.TABLES, "I", {"zero-shot": 14.0})
+    data = shutil.copytree(scenes, tmp_path / "data")
+    find_files(data)["val"][0].unlink()
+    tables.main(as_flags("I", data=data, out=tmp_path, weights="nano", split="val", seeds=2))
+    [zero_shot] = read_json(tmp_path / "table-I.json")
+    first, second = zero_shot["scores"]["val"]
+    assert first != second
 
 
 @pytest.mark.parametrize("peak", [5e-3 / 16, 5e-3, 2e-2, 2e-2 * 16])

@@ -14,7 +14,7 @@ from typing import Any
 import train
 from mpi import devices
 from mpi.data.coco import read_coco
-from mpi.data.splits import read_split, without_unused
+from mpi.data.splits import find_files, read_split, without_unused
 from mpi.detection import tiling_for
 from mpi.errors import InputError
 from mpi.evaluation import detect_split
@@ -118,9 +118,11 @@ def measure(args: Namespace, row: str) -> dict[str, Any]:
     swept = row if row in args.add else name  # Tables II to IV take their rates from Table I
     rates = sweep(args, swept) if args.sweep and name != ZERO_SHOT else {}
     rate = max(rates, key=rates.__getitem__, default=None)
-    runs = [Run(args, row, rate, seed) for seed in range(1 if name == ZERO_SHOT else args.seeds)]
+    held_out = args.split == "val" and not find_files(args.data)["val"]  # other images by seed
+    seeds = args.seeds if name != ZERO_SHOT or held_out else 1
+    runs = [Run(args, row, rate, seed) for seed in range(seeds)]
     scores = {Path(s).stem: [run.scores(s) for run in runs] for s in [args.split, *args.also]}
-    cost = min((run.cost() for run in runs), key=lambda cost: cost["seconds"])  # least disturbed
+    cost = min((run.cost() for run in runs), key=lambda cost: cost["seconds"] or 0)  # least busy
     return {"row": row, **cost, "sweep": rates, "scores": scores}
 
 
