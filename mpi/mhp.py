@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from mpi.errors import InputError
-from mpi.gdino.layers import PIECE, pieces, sinusoid
+from mpi.gdino.layers import pieces, sinusoid
 
 POINTS = ("bert", "swin") + tuple(
     f"{part}.{layer}.{side}"
@@ -75,11 +74,7 @@ class MHPEncoder(nn.Module):
 
     def embed(self, points: list[str], length: int) -> dict[str, Tensor]:
         A = self.mixer[[self.points.index(point) for point in points]]
-        positions = pieces(torch.arange(length, device=A.device))
-        if length > PIECE and torch.is_grad_enabled():  # much to keep, and cheap to redo
-            parts = [checkpoint(self.encode, x, A, use_reentrant=False) for x in positions]
-        else:
-            parts = [self.encode(x, A) for x in positions]
+        parts = [self.encode(x, A) for x in pieces(torch.arange(length, device=A.device))]
         return {point: torch.cat(p_i) for point, *p_i in zip(points, *parts, strict=True)}
 
     def encode(self, positions: Tensor, A: Tensor) -> Tensor:

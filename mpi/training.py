@@ -1,6 +1,7 @@
 """One optimiser step's gradients, from as many forward passes as memory needs."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,26 +45,30 @@ def backward(
         batch.targets, model.config.denoising, torch.Generator().manual_seed(batch.seed)
     )
 
-    # p and the text are the same for every tile. Cut the graph at them, collect their gradients
-    # over all the forward passes, and only then go back through the MHP encoder (and BERT).
-    with devices.autocast(device, precision):
-        shared = {"text": prompt.text, **model.insertions(batch.pixels[0].shape[:2], prompt)}
-    roots = {name: x for name, x in shared.items() if isinstance(x, Tensor) and x.requires_grad}
-    leaves = {name: x.detach().requires_grad_() for name, x in roots.items()}
-    prompt = prompt._replace(text=leaves.get("text", prompt.text))
+    # p and the text are the same for every tile. Cut the graph at them, and collect their gradients
+    # over all the forward passes.
+    size, text = batch.pixels[0].shape[:2], prompt.text
+    with torch.no_grad(), devices.autocast(device, precision):
+        p = model.insertions(size, prompt)
+    leaves = {name: x.detach().requires_grad_() for name, x in p.items() if isinstance(x, Tensor)}
+    if text.requires_grad:
+        leaves["text"] = text.detach().requires_grad_()
+        prompt = prompt._replace(text=leaves["text"])
 
     total = torch.zeros((), device=device)
     for start in range(0, len(batch.pixels), micro_batch):
-        pixels = batch.pixels[start : start + micro_batch]
+        pixels = normalise(batch.pixels[start : start + micro_batch], device)
         tiles = slice(batch.first + start, batch.first + start + len(pixels))
         targets = [Target(*(x.to(device) for x in target)) for target in batch.targets[tiles]]
         with devices.autocast(device, precision):
-            out = model(
-                normalise(pixels, device), prompt, shared | leaves, denoising.part(tiles, device)
-            )
+            out = model(pixels, prompt, {**p, **leaves}, denoising.part(tiles, device))
         loss = loss_terms(out, targets, prompt.class_tokens, denoising.groups, batch.targets).sum()
         loss.backward()
         total += loss.detach()
-        del out, loss  # their graph is many small objects, which would split the free memory
-    torch.autograd.backward(list(roots.values()), [x.grad for x in leaves.values()])
+        del out, loss  # their graph's many small nodes would leave the free memory in scraps
+
+    # Only now go back through the MHP encoder (and BERT). Its graph is large, and cheap to redo.
+    with devices.autocast(device, precision):
+        roots: dict[str, Any] = {"text": text, **model.insertions(size, prompt)}
+    torch.autograd.backward([roots[name] for name in leaves], [x.grad for x in leaves.values()])
     return total

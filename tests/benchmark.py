@@ -29,6 +29,7 @@ import mpi
 from mpi import devices
 from mpi.data.batches import Batch
 from mpi.data.images import normalise
+from mpi.gdino.grid import Grid
 from mpi.loss import Target
 from mpi.loss.terms import loss_terms
 from mpi.training import backward
@@ -49,7 +50,7 @@ def prepare(side, task, folder, args):
     ids, nothing = prompt.ids.expand(args.micro_batch, -1), model.insertions(size, prompt)
     mhp = model.mhp = wake(mpi.MHPEncoder(), 0.001).to(device)
     optimizer = torch.optim.AdamW(mhp.parameters(), 1e-4)
-    tokens = len(model.insertions(size, prompt)["swin"])
+    tokens = sum(Grid(size, model.config.strides, device).counts)
     if side == "peer":
         model = Peer(folder, args.swin)
         model.model.to(device)
@@ -63,10 +64,9 @@ def prepare(side, task, folder, args):
             return model(pixels, prompt, nothing)
 
     def peer_backward():
-        """As ours: the MHP encoder runs once a step."""
-        with devices.autocast(device, args.precision):
-            p = mhp(len(prompt.ids), tokens)
-        leaves = {name: x.detach().requires_grad_() for name, x in p.items()}
+        """As ours: the MHP encoder has one backward pass a step, and no graph until then."""
+        with torch.no_grad(), devices.autocast(device, args.precision):
+            leaves = {name: x.requires_grad_() for name, x in mhp(len(prompt.ids), tokens).items()}
         for start in range(0, TILES, args.micro_batch):
             part = slice(start, start + args.micro_batch)
             with devices.autocast(device, args.precision):
@@ -74,6 +74,8 @@ def prepare(side, task, folder, args):
             own = [Target(*(x.to(device) for x in target)) for target in targets[part]]
             loss_terms(out, own, prompt.class_tokens, 0, targets).sum().backward()
             del out
+        with devices.autocast(device, args.precision):
+            p = mhp(len(prompt.ids), tokens)
         torch.autograd.backward(list(p.values()), [x.grad for x in leaves.values()])
 
     def step():

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, DEVICES, ROOT, close, train
+from helpers import CLASSES, DEVICES, ROOT, close, relative_error, train, wake
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.initialization import no_init_weights
@@ -19,12 +19,15 @@ from transformers.initialization import no_init_weights
 import mpi
 from mpi.baselines import VPT, CoOp
 from mpi.data.batches import Batch
+from mpi.data.images import normalise
 from mpi.data.tiles import Tiling
 from mpi.gdino.config import BASE, LARGE, TINY
 from mpi.gdino.model import GroundingDINO
 from mpi.gdino.swin import Block
 from mpi.lora import default_rank
 from mpi.loss import Target
+from mpi.loss.denoising import shake
+from mpi.loss.terms import loss_terms
 from mpi.options import METHODS, train_flags
 from mpi.training import backward
 from mpi.tuning import Tuning
@@ -106,6 +109,24 @@ def test_a_step_in_bf16(nano, method, device):
     backward(model, batch, model.prompt(), 1, "bf16")
     gradient = torch.cat([x.grad.flatten() for x in trained(model).values()])
     assert 0 < gradient.norm() < torch.inf
+
+
+@pytest.mark.parametrize("method", ["mpi", "bias+coop", "lora", "full"])
+def test_cutting_the_graph_changes_no_gradient(nano, method):
+    model = adapted(nano, method)
+    if method == "mpi":
+        wake(model.mhp)
+    targets = [Target(torch.tensor([2]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))]
+    pixels = [np.random.default_rng(0).integers(256, size=(96, 96, 3), dtype=np.uint8)]
+    backward(model, Batch(targets, pixels, 0, 0), model.prompt(), 1, "fp32")
+
+    prompt = model.prompt()
+    denoising = shake(targets, model.config.denoising, torch.Generator().manual_seed(0))
+    out = model(normalise(pixels, model.device), prompt, None, denoising)
+    loss = loss_terms(out, targets, prompt.class_tokens, denoising.groups, targets).sum()
+    parameters = list(trained(model).values())
+    plain = torch.cat([x.flatten() for x in torch.autograd.grad(loss, parameters)])
+    assert relative_error(torch.cat([x.grad.flatten() for x in parameters]), plain) < 1e-5
 
 
 def test_coop_keeps_the_classes_apart(nano):

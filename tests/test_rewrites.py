@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import DEVICES
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd.graph import saved_tensors_hooks
 
 from mpi.gdino.config import Config
 from mpi.gdino.enhancer import Fusion
@@ -81,3 +82,13 @@ def test_ffn(B, S):
     ffn, x = FeedForward(8, 16).double(), torch.randn(B, S, 8).double().requires_grad_()
     theirs = ffn.norm(x + ffn.down(F.relu(ffn.up(x))))
     assert_same([ffn(x)], [theirs], [x, *ffn.parameters()])
+
+
+def test_a_frozen_ffn_keeps_one_bit_of_each_hidden_value():
+    def kept(hidden):
+        ffn, sizes = FeedForward(8, hidden).requires_grad_(False), []
+        with saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: None):
+            ffn(torch.randn(1, 1000, 8, requires_grad=True))
+        return sum(sizes) - ffn.up.weight.nbytes - ffn.down.weight.nbytes
+
+    assert kept(256) - kept(128) == 1000 * 128 // 8

@@ -61,7 +61,9 @@ def test_matching_survives_saturated_logits_and_copies_once():
     assert query.tolist() == [[1, 1, 1]] * 7 and len(copies) == 1
 
 
-def test_frozen_weights_stay_and_shared_work_is_done_once(scenes, tmp_path, nano, no_pictures):
+def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(
+    scenes, tmp_path, nano, no_pictures
+):
     def spy(owner):
         return mock.patch.object(owner, "forward", autospec=True, side_effect=owner.forward)
 
@@ -70,10 +72,10 @@ def test_frozen_weights_stay_and_shared_work_is_done_once(scenes, tmp_path, nano
         spy(MHPEncoder) as mhp,
         spy(type(nano.bert)) as bert,
     ):
-        train(data=scenes, weights="nano", max_steps=5, batch_size=2, micro_batch=1, out=tmp_path)
+        train(data=scenes, weights="nano", max_steps=4, batch_size=4, micro_batch=1, out=tmp_path)
     after = saved.call_args.args[1].state_dict()
     assert all(torch.equal(x, after[name]) for name, x in nano.state_dict().items())
-    assert mhp.call_count == 5 + 1  # each step, and the tuned evaluation
+    assert mhp.call_count == 4 * 2 + 1  # before and after a step's tiles, and the tuned evaluation
     assert bert.call_count == 1 + 2  # training, and each evaluation
 
 

@@ -53,7 +53,8 @@ class Fusion(nn.Module):
         values = torch.einsum("bhtd,hed->bthe", pooled, split(self.image_value.weight, 0))
         from_image = self.text_out(values.flatten(2) + self.image_value.bias)
 
-        return from_text.float().add_(image), text + self.text_gamma * from_image
+        image = from_text.float().add_(image)  # in place: one (B, S, D) tensor fewer
+        return image, text + self.text_gamma * from_image
 
 
 class EnhancerLayer(nn.Module):

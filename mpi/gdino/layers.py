@@ -62,7 +62,7 @@ class ReLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=x.device)[:, None]
-        positive = x.relu_().bool().view(torch.uint8).view(8, -1)
+        positive = x.relu_().bool().view(torch.uint8).view(8, -1)  # a column becomes one byte
         ctx.mark_dirty(x)
         ctx.save_for_backward(positive.mul_(bits).sum(0, dtype=torch.uint8), bits)
         return x

@@ -42,7 +42,8 @@ class BilinearBag(torch.autograd.Function):
         cells, (rows, fx, fy) = table.fill(value), table.locate(reference, offsets)
         ctx.table = table
         ctx.save_for_backward(value, rows, fx, fy, weights)
-        starts = torch.arange(0, rows.numel(), weights[0, 0, 0].numel(), device=rows.device).int()
+        n = weights.shape[3] * weights.shape[4]  # samples in a bag
+        starts = torch.arange(0, rows.numel(), n, device=rows.device).int()
         bags = (
             bag(cells[corner:], rows, starts, share)
             for corner, share in zip(table.corners, shares(weights.flatten(2), fx, fy), strict=True)
@@ -52,9 +53,9 @@ class BilinearBag(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         table, (value, rows, fx, fy, weights) = ctx.table, ctx.saved_tensors
-        cells = table.fill(value)
+        cells, n = table.fill(value), weights.shape[3] * weights.shape[4]
         grad, rows = grad.contiguous().view(-1, cells.shape[1]), rows.flatten()
-        outputs, n = torch.arange(len(grad), device=rows.device).int(), len(rows) // len(grad)
+        outputs = torch.arange(len(grad), device=rows.device).int()
         output = outputs[:, None].expand(-1, n).flatten()  # that each sample went to
 
         # The gradient's dot product with each corner's row: a is top left, d bottom right.

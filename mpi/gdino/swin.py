@@ -22,7 +22,7 @@ class Block(SwinTransformerBlock):
             always_partition=True,
             dynamic_mask=True,
         )
-        self.attn.fused_attn = True
+        self.attn.fused_attn = True  # type: ignore[misc]  # torch's kernel, not timm's default
 
     def _attn(self, x: Tensor) -> Tensor:
         # The released weights were trained to pad and then shift. timm would shift and then pad,
