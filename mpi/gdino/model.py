@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from transformers import BertConfig, BertModel, BertTokenizer
 
 from mpi.errors import InputError
@@ -61,6 +62,7 @@ class GroundingDINO(nn.Module):
         self.mhp: MHPEncoder | None = None
         self.tuning: Tuning | None = None
 
+    @parametrize.cached()  # LoRA's W + B A is built once, however often a pass uses it
     def forward(
         self,
         pixels: Tensor,
