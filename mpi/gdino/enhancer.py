@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mpi.gdino.config import Config
 from mpi.gdino.deformable import DeformableAttention
 from mpi.gdino.grid import Grid
-from mpi.gdino.layers import Attention, FeedForward, Insertions, sinusoid
+from mpi.gdino.layers import Attention, FeedForward, Insertions, residual, sinusoid
 from mpi.gdino.prompt import Prompt
 
 
@@ -53,8 +53,7 @@ class Fusion(nn.Module):
         values = torch.einsum("bhtd,hed->bthe", pooled, split(self.image_value.weight, 0))
         from_image = self.text_out(values.flatten(2) + self.image_value.bias)
 
-        image = from_text.float().add_(image)  # in place: one (B, S, D) tensor fewer
-        return image, text + self.text_gamma * from_image
+        return residual(image, from_text), text + self.text_gamma * from_image
 
 
 class EnhancerLayer(nn.Module):

@@ -43,13 +43,18 @@ class FeedForward(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [h + self.down(relu(self.up(h))) for h in pieces(x.flatten(0, 1))]
+        parts = [residual(h, self.down(relu(self.up(h)))) for h in pieces(x.flatten(0, 1))]
         return self.norm(torch.cat(parts)).view_as(x)
 
 
 def pieces(tokens: Tensor) -> tuple[Tensor, ...]:
     """A CPU is fastest on what fits its cache, and a GPU on everything at once."""
     return tokens.split(PIECE) if tokens.is_cpu else (tokens,)
+
+
+def residual(x: Tensor, update: Tensor) -> Tensor:
+    """x + update in the precision of x, written over the update to save a tensor."""
+    return update.to(x.dtype).add_(x)
 
 
 def relu(x: Tensor) -> Tensor:
