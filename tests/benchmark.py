@@ -3,6 +3,7 @@
     python tests/benchmark.py [--precision bf16] [--size 333 500] [--classes 80] [--swin b]
 
 Both get the same stand-in weights, threads and precision, and each measurement has its own process.
+`--tasks sampling` times one enhancer layer's sampling alone, where the peer is grid_sample.
 """
 
 import argparse
@@ -24,12 +25,14 @@ import torch
 import transformers
 from helpers import CLASSES, wake, write_stand_in
 from peer import Peer
+from textbook import textbook_sample
 
 import mpi
 from mpi import devices
 from mpi.data.batches import Batch
 from mpi.data.images import normalise
 from mpi.gdino.grid import Grid
+from mpi.gdino.sampling import sample
 from mpi.loss import Target
 from mpi.loss.terms import loss_terms
 from mpi.training import backward
@@ -42,6 +45,8 @@ def prepare(side, task, folder, args):
     torch.manual_seed(0)
     device, size = devices.start(), tuple(args.size)
     model = mpi.load(folder).to(device)
+    if task == "sampling":
+        return sampling(textbook_sample if side == "peer" else sample, model.config, device, args)
     classes = (CLASSES + [f"word{i}" for i in range(200, 300)])[: args.classes]
     prompt = model.prompt(classes)
     tiles = list(np.random.default_rng(0).integers(256, size=(TILES, *size, 3), dtype=np.uint8))
@@ -89,6 +94,23 @@ def prepare(side, task, folder, args):
     return infer if task == "inference" else step
 
 
+def sampling(form, c, device, args):
+    """A function that goes forward and backward through this form."""
+    grid = Grid(args.size, c.strides, device)
+    shape = args.micro_batch, sum(grid.counts), c.heads, len(c.strides), 4
+    dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
+    value = torch.randn(*shape[:2], c.width, dtype=dtype, device=device, requires_grad=True)
+    offsets = (2 * torch.randn(*shape, 2, dtype=dtype, device=device)).requires_grad_()
+    weights = torch.rand(shape, device=device, requires_grad=True)
+
+    def work():
+        with devices.autocast(device, args.precision):
+            out = form(value, grid, grid.centres[None], offsets, weights)
+        torch.autograd.grad(out, [value, offsets, weights], out)
+
+    return work
+
+
 def measure(side, task, folder, args):
     """The median seconds after a warm-up, and the peak gigabytes of the process or of its GPU."""
     transformers.logging.disable_progress_bar()
@@ -130,7 +152,8 @@ def flags(argv=None):
     add("--swin", choices=["t", "b", "l"], default="t")
     add("--classes", type=int, default=9)
     add("--micro-batch", type=int, choices=[1, 2, 4], default=1)
-    add("--tasks", nargs="+", choices=["inference", "training"], default=["inference", "training"])
+    tasks = ["inference", "training", "sampling"]
+    add("--tasks", nargs="+", choices=tasks, default=tasks[:2])
     add("--repeats", type=int, default=3)
     return parser.parse_args(argv)
 
@@ -144,5 +167,5 @@ if __name__ == "__main__":
         folder = alone(write_stand_in, Path(temporary), args.swin, "hub")
         for task in args.tasks:
             (s0, gb0), (s1, gb1) = (alone(measure, x, task, folder, args) for x in ("peer", "ours"))
-            cells = [f"{x:.2f}" for x in (s0, s1, s0 / s1, gb0, gb1, gb1 / gb0)]
+            cells = [f"{x:.3g}" for x in (s0, s1, s0 / s1, gb0, gb1, gb1 / gb0)]
             print(f"| {task} | {' | '.join(cells)} |", flush=True)
