@@ -1,89 +1,85 @@
 """Score a detector on labelled images, or detect and draw on any images."""
 
-from argparse import Namespace
-
-from mpi.options import eval_flags, run_command
-
-
-def main(argv: list[str] | None = None) -> None:
-    args = eval_flags(argv)
-    run_command(evaluate if args.labelled else detect_and_draw, args)
+import mpi
+from mpi.errors import one_line_errors
+from mpi.run.flags import EvalFlags, eval_flags
 
 
-def evaluate(args: Namespace) -> None:
-    # These take seconds to import, so they wait until the flags are known to be good.
-    from mpi import devices
+def evaluate(f: EvalFlags) -> None:
+    # These take seconds to import, and --help should not wait for them.
     from mpi.data.coco import key, read_coco
+    from mpi.data.protocol import protocol_for
     from mpi.data.splits import read_split, subset, without_unused
-    from mpi.detection import tiling_for
-    from mpi.evaluation import detect_split, read_results
-    from mpi.files import output_folder, write_json
-    from mpi.report import print_scores, write_examples
-    from mpi.weights import load
+    from mpi.results.coco import read_results
+    from mpi.run.report import detect_split, print_scores, write_examples
+    from mpi.system import devices
+    from mpi.system.files import output_folder, write_json
 
-    device = devices.start()
-    out = devices.on_first(lambda: output_folder(args.out, "eval"))
-    model = None if args.detections else load(args.weights, args.tuned).to(device)
+    device = devices.start(quiet=bool(f.detections))
+    out = devices.on_first(lambda: output_folder(f.out, "eval"))
+    model = None if f.detections else mpi.load(f.weights, f.tuned).to(device)
     tuning = model.tuning if model else None
 
-    if args.data:  # a tuned file's seed holds out the images that its training did
-        data = read_split(args.data, args.split, tuning.seed if tuning else args.seed, bool(model))
-    else:
-        data = read_coco(args.annotations, args.images if model else [])
+    if f.annotations:
+        data = read_coco(f.annotations, f.images if model else [])
+    elif f.data:  # a tuned file's seed holds out the images that its training did
+        data = read_split(f.data, f.split, tuning.seed if tuning else f.seed, bool(model))
     for note in data.notes:
         devices.say(note)
     if tuning:
         data = without_unused(data, tuning.classes)
-    results = {} if model else read_results(args.detections, data)
-    if args.subset:
-        data = subset(data, args.subset, args.seed)
+    results = read_results(f.detections, data) if f.detections else {}
+    if f.subset:
+        data = subset(data, f.subset, f.seed)
 
     if model:
         title = "tuned" if tuning else "zero-shot"
-        tiling = tiling_for(model, args.tile, args.overlap, args.enlarge, args.paper)
-        found = detect_split(model, data, tiling, args, title)
+        found = detect_split(model, data, f, title)
     else:
         title, found = "detections", [results[key(photo.id)] for photo in data.photos]
 
     if devices.RANK == 0:
-        write_json(out / "metrics.json", print_scores(data, {title: found}, args.paper)[title])
+        scores = print_scores(data, {title: found}, protocol_for(f.paper))
+        write_json(out / "metrics.json", scores[title])
         if model:
-            write_examples(out, data, {title: found}, args.threshold)
+            write_examples(out, data, {title: found}, f.threshold)
         print(f"results are in {out}")
 
 
-def detect_and_draw(args: Namespace) -> None:
-    from mpi import devices
-    from mpi.boxes import Detections
+def detect_and_draw(f: EvalFlags) -> None:
     from mpi.data.images import find_images, prefetch, read_image
-    from mpi.detection import detect_all, tiling_for
-    from mpi.evaluation import write_results
-    from mpi.files import output_folder
-    from mpi.pictures import draw_detections
-    from mpi.weights import load
+    from mpi.results.coco import write_results
+    from mpi.results.detection import detect_all, tiling_for
+    from mpi.results.pictures import draw_detections
+    from mpi.system import devices
+    from mpi.system.files import output_folder
 
-    paths = find_images(args.images)
+    paths = find_images(f.images)
     device = devices.start()
-    out = devices.on_first(lambda: output_folder(args.out, "detect"))
-    model = load(args.weights, args.tuned).to(device)
-    classes = args.classes or (model.tuning.classes if model.tuning else [])
-    tiling = tiling_for(model, args.tile, args.overlap, args.enlarge, args.paper)
+    out = devices.on_first(lambda: output_folder(f.out, "detect"))
+    model = mpi.load(f.weights, f.tuned).to(device)
+    classes = f.classes or model.tuning.classes
+    tiling = tiling_for(model, f.tile, f.overlap, f.enlarge, f.paper)
 
-    share = list(enumerate(paths, 1))[devices.RANK :: devices.WORLD]
-    images = prefetch(read_image, [path for _, path in share], args.workers)
-    found: dict[int, Detections] = {}
-    for (number, path), image in zip(share, images, strict=True):
-        with devices.autocast(device, args.precision):
-            [found[number]] = detect_all(
-                model, [image], classes, tiling, args.threshold, micro_batch=args.micro_batch
-            )
+    numbered = devices.share(list(enumerate(paths, 1)))
+    images = prefetch(read_image, [path for _, path in numbered], f.workers)
+    results = detect_all(model, images, classes, tiling, f.threshold, 0, f.micro_batch, f.precision)
+    found = []
+    for (number, path), objects in zip(numbered, results, strict=True):
         picture = out / f"{number}-{path.stem[:50]}.png"
-        draw_detections(image, {path.name: found[number]}, classes, args.threshold, picture)
-        print(f"{path}: {len(found[number].scores)} found, drawn in {picture}")
-    found = {number: d for part in devices.gather(found) for number, d in part.items()}
+        draw_detections(read_image(path), {path.name: objects}, classes, f.threshold, picture)
+        print(f"{path}: {len(objects.scores)} found, drawn in {picture}")
+        found.append(objects)
+    found = devices.join(found)
     if devices.RANK == 0:
-        in_order = [found[number] for number in sorted(found)]
-        write_results(out / "detections.json", in_order, [str(path) for path in paths], classes)
+        write_results(out / "detections.json", found, [str(path) for path in paths], classes)
+
+
+def main(argv: list[str] | None = None) -> None:
+    with one_line_errors():
+        f = eval_flags(argv)
+        command = evaluate if f.data or f.annotations else detect_and_draw
+        command(f)
 
 
 if __name__ == "__main__":

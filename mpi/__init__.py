@@ -1,9 +1,19 @@
-"""Multi-Point Positional Insertion tuning, on a Grounding DINO written to be read."""
+"""Multi-Point Positional Insertion tuning, on a Grounding DINO written to be read.
+
+The ideas are in gdino/, mhp.py and loss/. The other folders can be skipped.
+"""
 
 from importlib import import_module
 from typing import Any
 
-HOMES = {"load": "weights", "detect": "detection", "MHPEncoder": "mhp", "POINTS": "mhp"}
+HOMES = {
+    "load": "weights.tuned",
+    "adapt": "weights.tuned",
+    "save": "weights.tuned",
+    "detect": "results.detection",
+    "MHPEncoder": "mhp",
+    "POINTS": "mhp",
+}
 __all__ = list(HOMES)
 
 

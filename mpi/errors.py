@@ -1,7 +1,12 @@
 """Problems that the user can fix. The commands print them as one line, without a traceback."""
 
+import io
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+OUT_OF_MEMORY = "MemoryError|out of memory|allocate memory|not enough memory|ALLOC_FAILED"
 
 
 class InputError(ValueError):
@@ -10,11 +15,35 @@ class InputError(ValueError):
 
 @contextmanager
 def reading(source: object, kind: str) -> Iterator[None]:
-    """Name the file when a library fails on it: a damaged file can raise almost anything."""
+    """Name the file when a library fails on it: a damaged file can raise almost anything.
+
+    Wrap nothing but the reading, so that a bug in other code keeps its traceback.
+    """
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or repr(error)
-        raise InputError(f"cannot read {source} as {kind}: {reason.splitlines()[0]}") from error
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"cannot read {source} as {kind}: {reason}") from error
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Around a command: whatever its user can mend ends in one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every console can show every class name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+    except (RuntimeError, MemoryError) as error:
+        if not re.search(OUT_OF_MEMORY, repr(error)):
+            raise
+        sys.exit("error: out of memory: lower --micro-batch, and if that is 1, --enlarge or --tile")

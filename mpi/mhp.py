@@ -10,17 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpi.errors import InputError
-from mpi.gdino.layers import pieces, sinusoid
+from mpi.gdino.layers import sinusoid
 
-POINTS = ("bert", "swin") + tuple(
-    f"{part}.{layer}.{side}"
-    for part in ("enhancer", "decoder")
-    for layer in range(6)
-    for side in ("text", "image")
+POINTS = (  # a point is on the image's tokens unless it is "bert" or ends in "text"
+    "bert",
+    "swin",
+    *(f"enhancer.{layer}.{side}" for layer in range(6) for side in ("text", "image")),
+    *(f"decoder.{layer}.{side}" for layer in range(6) for side in ("text", "image")),
 )
-GROUPS = {"input": POINTS[:2], "enhancer": POINTS[2:14], "decoder": POINTS[14:26]}  # Table II
-GROUPS["text"] = tuple(point for point in POINTS if point.endswith(("bert", "text")))
-GROUPS["image"] = tuple(point for point in POINTS if point not in GROUPS["text"])
+GROUPS = {
+    "all": POINTS,
+    "input": ("bert", "swin"),  # this and the next two are Table II's
+    "enhancer": tuple(point for point in POINTS if point.startswith("enhancer")),
+    "decoder": tuple(point for point in POINTS if point.startswith("decoder")),
+    "text": tuple(point for point in POINTS if point.endswith(("bert", "text"))),
+    "image": tuple(point for point in POINTS if not point.endswith(("bert", "text"))),
+}
 
 
 def select_points(names: Sequence[str]) -> list[str]:
@@ -72,13 +77,9 @@ class MHPEncoder(nn.Module):
         image = [point for point in self.points if point in GROUPS["image"]]
         return self.embed(text, text_tokens) | self.embed(image, sum(image_tokens))
 
-    def embed(self, points: list[str], length: int) -> dict[str, Tensor]:
-        A = self.mixer[[self.points.index(point) for point in points]]
-        parts = [self.encode(x, A) for x in pieces(torch.arange(length, device=A.device))]
-        return {point: torch.cat(p_i) for point, *p_i in zip(points, *parts, strict=True)}
-
-    def encode(self, positions: Tensor, A: Tensor) -> Tensor:
-        """(L,) to (rows of A, L, width)."""
-        e = sinusoid(positions, self.dim)  # Eq. (2): (L, D)
+    def embed(self, points: list[str], L: int) -> dict[str, Tensor]:
+        A = self.mixer[[self.points.index(point) for point in points]]  # (points, M)
+        e = sinusoid(torch.arange(L, device=A.device), self.dim)  # Eq. (2): (L, D)
         heads = torch.stack([mlp(e) for mlp in self.heads])  # (M, L, width)
-        return torch.einsum("ij,jld->ild", A, heads)  # Eq. (3)
+        p = A @ heads.flatten(1)  # Eq. (3): p_i is the sum over j of A_ij heads[j]
+        return dict(zip(points, p.unflatten(1, (L, -1)), strict=True))

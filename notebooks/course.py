@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 import mpi
-from mpi.boxes import Detections, merge, pick
 from mpi.data.coco import Dataset, read_coco
 from mpi.data.images import normalise, read_image
 from mpi.data.scenes import HEIGHT, SMALL, write_scenes
 from mpi.data.sprites import SPRITES
-from mpi.detection import class_scores
 from mpi.gdino.layers import Insertions
-from mpi.gdino.model import GroundingDINO
-from mpi.metrics import score
+from mpi.methods.tunable import Probe, Tunable
+from mpi.results.boxes import Detections, merge, pick
+from mpi.results.detection import class_scores
+from mpi.results.metrics import score
 
 CLASSES = list(SPRITES)
 SIZE = HEIGHT  # every scene here is one square tile
@@ -37,7 +37,7 @@ def pixels_of(data: Dataset) -> Tensor:
     return normalise([read_image(photo.path) for photo in data.photos], torch.device("cpu"))
 
 
-def load_tuned(weights: str) -> GroundingDINO:
+def load_tuned(weights: str) -> Tunable:
     """nano's tuned file is the demo's result. Other weights run that demo first, once."""
     if weights == "nano":
         return mpi.load(tuned=HERE / "tuned.safetensors")
@@ -49,7 +49,7 @@ def load_tuned(weights: str) -> GroundingDINO:
 
 
 @torch.no_grad()
-def find(model: GroundingDINO, data: Dataset, p: Insertions | None = None) -> list[Detections]:
+def find(model: Tunable, data: Dataset, p: Insertions | None = None) -> list[Detections]:
     """Each scene's 100 best boxes, in pixels."""
     prompt, found = model.prompt(CLASSES), []
     for pixels in pixels_of(data).split(32):
@@ -61,21 +61,17 @@ def find(model: GroundingDINO, data: Dataset, p: Insertions | None = None) -> li
     return found
 
 
-def mean_ap(model: GroundingDINO, data: Dataset, p: Insertions | None = None) -> float:
+def mean_ap(model: Tunable, data: Dataset, p: Insertions | None = None) -> float:
     """Over objects of every size."""
     return score(data, find(model, data, p))["coco_mAP"]
 
 
-class Probe:
-    """Stands in for p_i. Python hands it h_i at the `+`, so the model needs no hooks."""
-
-    def __init__(self, p: Tensor) -> None:
-        self.p = p
+class LineProbe(Probe):
+    """It also notes which line of the detector adds it."""
 
     def __radd__(self, h: Tensor) -> Tensor:
-        self.h = h
-        self.line = inspect.stack()[1]  # who is adding
-        return h + self.p
+        self.line = inspect.stack()[1]
+        return super().__radd__(h)
 
 
 class Points:
@@ -86,7 +82,7 @@ class Points:
         prompt = self.model.prompt()
         self.words = self.model.tokenizer.convert_ids_to_tokens(prompt.ids)
         self.p = self.model.insertions((SIZE, SIZE), prompt)
-        self.probes = {name: Probe(p) for name, p in self.p.items()}
+        self.probes = {name: LineProbe(p) for name, p in self.p.items()}
         self.model(pixels_of(self.data)[:8], prompt, self.probes)
         self.scores: dict[frozenset[str], float] = {}
 

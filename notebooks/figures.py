@@ -13,11 +13,11 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 import mpi
-from mpi.boxes import Detections
 from mpi.data.coco import Photo
 from mpi.data.images import read_image
 from mpi.gdino.grid import Grid
 from mpi.mhp import GROUPS
+from mpi.results.boxes import Detections
 
 plt.rcParams.update({"figure.constrained_layout.use": True, "image.interpolation": "nearest"})
 

@@ -23,19 +23,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import numpy as np
 import torch
 import transformers
-from helpers import CLASSES, wake, write_stand_in
+from helpers import CLASSES, as_batch, backward, wake, write_stand_in
 from peer import Peer
-from textbook import textbook_sample
 
 import mpi
-from mpi import devices
-from mpi.data.batches import Batch
 from mpi.data.images import normalise
+from mpi.gdino.deformable import sample
+from mpi.gdino.fast.sampling import fast_sample
 from mpi.gdino.grid import Grid
-from mpi.gdino.sampling import sample
 from mpi.loss import Target
-from mpi.loss.terms import loss_terms
-from mpi.training import backward
+from mpi.system import devices
 
 TILES = 4  # in a training step; both sides take them one at a time unless --micro-batch says more
 
@@ -43,52 +40,37 @@ TILES = 4  # in a training step; both sides take them one at a time unless --mic
 def prepare(side, task, folder, args):
     """A function that does the task once."""
     torch.manual_seed(0)
-    device, size = devices.start(), tuple(args.size)
+    device, size = devices.start(quiet=True), tuple(args.size)
     model = mpi.load(folder).to(device)
     if task == "sampling":
-        return sampling(textbook_sample if side == "peer" else sample, model.config, device, args)
+        return sampling(sample if side == "peer" else fast_sample, model.config, device, args)
     classes = (CLASSES + [f"word{i}" for i in range(200, 300)])[: args.classes]
     prompt = model.prompt(classes)
     tiles = list(np.random.default_rng(0).integers(256, size=(TILES, *size, 3), dtype=np.uint8))
     boxes = [torch.rand(n, 4) * torch.tensor([1, 1, 0.03, 0.03]) + 0.005 for n in (2, 4, 5, 9)]
     targets = [Target(torch.randint(len(classes), [len(b)]), b) for b in boxes]
-    ids, nothing = prompt.ids.expand(args.micro_batch, -1), model.insertions(size, prompt)
-    mhp = model.mhp = wake(mpi.MHPEncoder(), 0.001).to(device)
-    optimizer = torch.optim.AdamW(mhp.parameters(), 1e-4)
-    tokens = sum(Grid(size, model.config.strides, device).counts)
-    if side == "peer":
-        model = Peer(folder, args.swin)
-        model.model.to(device)
+    ids = prompt.ids.expand(args.micro_batch, -1)
+    mpi.adapt(model, classes)
+    optimizer = torch.optim.AdamW(wake(model.mhp, 0.001).parameters(), 1e-4)
+    peer = None
+    if side == "peer":  # it keeps our MHP encoder, and none of our detector's weights
+        peer, prompt = Peer(folder, args.swin), model.prompt()
+        peer.model.to(device)
+        model.prompt = lambda: prompt
+        del model.bert, model.decoder
+        model.swin = model.enhancer = torch.nn.Identity()
 
     @torch.no_grad()
     def infer():
         pixels = normalise(tiles[: args.micro_batch], device)
         with devices.autocast(device, args.precision):
-            if side == "peer":
-                return model.model(pixels, ids, attention_mask=torch.ones_like(ids))
-            return model(pixels, prompt, nothing)
-
-    def peer_backward():
-        """As ours: the MHP encoder has one backward pass a step, and no graph until then."""
-        with torch.no_grad(), devices.autocast(device, args.precision):
-            leaves = {name: x.requires_grad_() for name, x in mhp(len(prompt.ids), tokens).items()}
-        for start in range(0, TILES, args.micro_batch):
-            part = slice(start, start + args.micro_batch)
-            with devices.autocast(device, args.precision):
-                out = model(normalise(tiles[part], device), prompt, leaves)
-            own = [Target(*(x.to(device) for x in target)) for target in targets[part]]
-            loss_terms(out, own, prompt.class_tokens, 0, targets).sum().backward()
-            del out
-        with devices.autocast(device, args.precision):
-            p = mhp(len(prompt.ids), tokens)
-        torch.autograd.backward(list(p.values()), [x.grad for x in leaves.values()])
+            if peer:
+                return peer.model(pixels, ids, attention_mask=torch.ones_like(ids))
+            return model(pixels, prompt, {})
 
     def step():
         optimizer.zero_grad()
-        if side == "peer":
-            peer_backward()
-        else:
-            backward(model, Batch(targets, tiles, 0, 0), prompt, args.micro_batch, args.precision)
+        backward(model, as_batch(targets, tiles), args.micro_batch, args.precision, peer)
         optimizer.step()
 
     return infer if task == "inference" else step

@@ -21,12 +21,12 @@ from benchmark import hardware, peak_gigabytes
 from helpers import CLASSES, ROOT
 from PIL import Image
 
-from mpi.boxes import merge, pick, place
 from mpi.data.batches import Batches
 from mpi.data.coco import read_coco
 from mpi.data.tiles import Tiling
-from mpi.evaluation import write_results
-from mpi.metrics import score
+from mpi.results.boxes import merge, pick, place
+from mpi.results.coco import write_results
+from mpi.results.metrics import score
 
 SIZE = (3400, 2500)
 
@@ -111,7 +111,7 @@ if __name__ == "__main__":
         data, start = read_coco(folder / "val.json", []), time.perf_counter()
         found = [detect_at_random(photo, tiling) for photo in data.photos]
         merged = time.perf_counter()
-        score(data, found, args.paper)
+        score(data, found, tiling.protocol)
         scored = time.perf_counter()
         write_results(folder / "found.json", found, range(len(found)), data.category_ids)
         print(f"{sum(len(d.scores) for d in found):,} boxes in {peak_gigabytes():.1f} GB:", end=" ")

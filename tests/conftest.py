@@ -1,4 +1,5 @@
 import functools
+import os
 import random
 import shutil
 from unittest import mock
@@ -11,6 +12,10 @@ from hypothesis import settings
 import mpi
 from mpi.data.scenes import write_scenes
 
+# Two test processes share the machine, and so do the commands and notebooks that they start.
+torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
 settings.load_profile("quick")
 
@@ -18,7 +23,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def on_the_cpu():
     """Runs repeat bit for bit only there. test_devices.py uses the GPU, if there is one."""
-    with mock.patch("mpi.devices.start", return_value=torch.device("cpu")):
+    with mock.patch("mpi.system.devices.start", return_value=torch.device("cpu")):
         yield
 
 

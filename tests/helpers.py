@@ -14,6 +14,10 @@ from safetensors.torch import save_file
 
 import eval as eval_command
 import train as train_command
+from mpi.data.batches import Batch
+from mpi.loss.terms import loss_terms
+from mpi.run.step import parts, shared_inputs
+from mpi.system.devices import autocast
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["people", "rider", "bicycle", "motor", "vehicle"]
@@ -80,9 +84,38 @@ def wake(mhp, scale=0.05):
     return mhp
 
 
+def as_batch(targets, pixels):
+    return Batch(targets, list(pixels), pixels[0].shape[:2], 0, 0)
+
+
+def backward(model, batch, micro_batch, precision="fp32", forward=None):
+    """The gradients of one of train.py's steps. Returns the loss."""
+    losses = []
+    with shared_inputs(batch, model, precision) as (prompt, p):
+        for pixels, targets, denoising in parts(batch, model, micro_batch):
+            with autocast(model.device, precision):
+                out = (forward or model)(pixels, prompt, p, denoising)
+            if forward:  # the peer has no denoising queries
+                denoising = denoising._replace(answers=denoising.answers[:, :0])
+            loss = loss_terms(out, targets, prompt.class_tokens, denoising, batch.targets).sum()
+            loss.backward()
+            losses.append(loss.detach())
+    return sum(losses)
+
+
 def train(*flags, **named):
     """train.py in this process: train("--resume", max_steps=2)."""
     train_command.main(as_flags(*flags, **named))
+
+
+def train_only(*flags, **named):
+    """Without the scoring and the pictures, which take longer than a short run's training."""
+    with mock.patch("mpi.run.run.compare"):
+        train(*flags, **named)
+
+
+def losses(run):
+    return [json.loads(line)["loss"] for line in (run / "log.jsonl").read_text().splitlines()]
 
 
 def evaluate(*flags, **named):

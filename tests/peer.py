@@ -19,7 +19,7 @@ class Peer:
             folder, config=MMGroundingDinoConfig(**config)
         ).requires_grad_(False)
 
-    def __call__(self, pixels, prompt, p):
+    def __call__(self, pixels, prompt, p, denoising=None):
         """Every layer's predictions, as the loss needs them. It has no denoising queries."""
         model, ids = self.model, prompt.ids.expand(len(pixels), -1)
         logits, boxes = [], []

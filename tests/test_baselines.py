@@ -11,27 +11,23 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, DEVICES, ROOT, close, relative_error, train, wake
+from helpers import CLASSES, DEVICES, ROOT, as_batch, backward, close, relative_error, train, wake
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.initialization import no_init_weights
 
 import mpi
-from mpi.baselines import VPT, CoOp
-from mpi.data.batches import Batch
 from mpi.data.images import normalise
-from mpi.data.tiles import Tiling
+from mpi.errors import InputError
 from mpi.gdino.config import BASE, LARGE, TINY
-from mpi.gdino.model import GroundingDINO
 from mpi.gdino.swin import Block
-from mpi.lora import default_rank
 from mpi.loss import Target
 from mpi.loss.denoising import shake
 from mpi.loss.terms import loss_terms
-from mpi.options import METHODS, train_flags
-from mpi.training import backward
-from mpi.tuning import Tuning
-from mpi.weights import adapt, save_tuned, trained
+from mpi.methods.baselines import VPT, CoOp
+from mpi.methods.table import method_name
+from mpi.methods.tunable import Tunable
+from mpi.run.flags import METHOD_HELP
 
 TABLE_I = {"coop-dec": 12, "vpt-dec": 11.98, "coop": 1.01, "vpt": 0.99, "adapter": 0.79}
 TABLE_I |= {"mpi": 0.5, "full": 172.97}
@@ -51,19 +47,19 @@ TRAINS = {
 
 
 def adapted(model, method):
-    rank = default_rank(method, model.config.width)
-    adapt(model, Tuning(method, 12, list(mpi.POINTS), CLASSES, Tiling(128, 32), 0, "", "", rank))
+    with mock.patch("mpi.weights.tuned.fingerprint"):  # an outline has no values to hash
+        mpi.adapt(model, CLASSES, method)
     return model
 
 
 def count(model):
-    return sum(x.numel() for x in trained(model).values())
+    return sum(x.numel() for x in model.trained().values())
 
 
 def outline(config):
     """Shapes without values."""
     with torch.device("meta"), no_init_weights():
-        return GroundingDINO(config, mpi.load("nano").tokenizer.get_vocab())
+        return Tunable(config, mpi.load("nano").tokenizer.get_vocab())
 
 
 @pytest.mark.parametrize("method", TABLE_I)
@@ -92,11 +88,11 @@ def test_step_0_is_zero_shot(nano, method):
 def test_every_method_fits_the_larger_backbones(nano, swin):
     """Their windows, heads and levels, at a small width."""
     sizes = {name: getattr(swin, name) for name in ("swin_heads", "window", "first_stage")}
-    model = GroundingDINO(replace(nano.config, **sizes), nano.tokenizer.get_vocab())
+    model = Tunable(replace(nano.config, **sizes), nano.tokenizer.get_vocab())
     adapted(model, "bias+coop-dec+vpt+adapter+lora")
     out = model(torch.randn(1, 3, 100, 70), model.prompt())
     (out.logits.sum() + out.boxes.sum()).backward()
-    assert all(x.grad.any() for name, x in trained(model).items() if name.endswith("prompts"))
+    assert all(x.grad.any() for name, x in model.trained().items() if name.endswith("prompts"))
     assert model.bert.context.grad.any() and all(x.grad.any() for x in model.mhp.parameters())
 
 
@@ -105,9 +101,9 @@ def test_every_method_fits_the_larger_backbones(nano, swin):
 def test_a_step_in_bf16(nano, method, device):
     model = adapted(nano, method).to(device)
     target = Target(torch.tensor([2]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))
-    batch = Batch([target], [np.full((96, 96, 3), 90, np.uint8)], 0, 0)
-    backward(model, batch, model.prompt(), 1, "bf16")
-    gradient = torch.cat([x.grad.flatten() for x in trained(model).values()])
+    batch = as_batch([target], [np.full((96, 96, 3), 90, np.uint8)])
+    backward(model, batch, 1, "bf16")
+    gradient = torch.cat([x.grad.flatten() for x in model.trained().values()])
     assert 0 < gradient.norm() < torch.inf
 
 
@@ -118,13 +114,13 @@ def test_cutting_the_graph_changes_no_gradient(nano, method):
         wake(model.mhp)
     targets = [Target(torch.tensor([2]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))]
     pixels = [np.random.default_rng(0).integers(256, size=(96, 96, 3), dtype=np.uint8)]
-    backward(model, Batch(targets, pixels, 0, 0), model.prompt(), 1, "fp32")
+    backward(model, as_batch(targets, pixels), 1)
 
     prompt = model.prompt()
     denoising = shake(targets, model.config.denoising, torch.Generator().manual_seed(0))
     out = model(normalise(pixels, model.device), prompt, None, denoising)
-    loss = loss_terms(out, targets, prompt.class_tokens, denoising.groups, targets).sum()
-    parameters = list(trained(model).values())
+    loss = loss_terms(out, targets, prompt.class_tokens, denoising, targets).sum()
+    parameters = list(model.trained().values())
     plain = torch.cat([x.flatten() for x in torch.autograd.grad(loss, parameters)])
     assert relative_error(torch.cat([x.grad.flatten() for x in parameters]), plain) < 1e-5
 
@@ -158,13 +154,13 @@ def runs(tmp_path_factory, scenes):
     """For each method: the folder of a short run, and the model that it left in memory."""
     folder, models = tmp_path_factory.mktemp("methods"), {}
     with (
-        mock.patch("mpi.weights.save_tuned", side_effect=save_tuned) as saved,
-        mock.patch("mpi.report.compare"),
+        mock.patch("mpi.run.run.save", side_effect=mpi.save) as saved,
+        mock.patch("mpi.run.run.compare"),
     ):
         for method in TRAINS:
             flags = {"data": scenes, "weights": "nano", "max_steps": 2, "batch_size": 2}
             train(**flags, method=method, lr=1e-3, out=folder / method)
-            models[method] = saved.call_args.args[1]
+            models[method] = saved.call_args.args[0]
     return folder, models
 
 
@@ -172,10 +168,10 @@ def runs(tmp_path_factory, scenes):
 def test_a_method_trains_only_what_it_says(runs, nano, method):
     before, after = (dict(m.named_parameters()) for m in (adapted(nano, method), runs[1][method]))
     said = {name for name in after if re.match(TRAINS[method], name)}
-    assert said == trained(runs[1][method]).keys()
+    assert said == runs[1][method].trained().keys()
     assert all(torch.equal(x, before[name]) for name, x in after.items() if name not in said)
     for part in TRAINS[method].replace("(enhancer|decoder)", "enhancer").split("|"):
-        own = [x for name, x in trained(runs[1][method]).items() if re.match(part, name)]
+        own = [x for name, x in runs[1][method].trained().items() if re.match(part, name)]
         assert any(x.grad.any() for x in own), part
 
 
@@ -192,18 +188,37 @@ def test_every_method_reloads_in_a_new_process(runs, scenes):
         close(mpi.detect(model, image).scores, json.loads(line), 1e-4)
 
 
-def test_method_names(capsys):
-    assert {*TRAINS, "full"} >= set(METHODS)
-    assert train_flags(["--method", "LoRA + mpi"]).method == "mpi+lora"
+def test_method_names():
+    assert all(name in METHOD_HELP for name in TRAINS)
+    assert method_name("LoRA + mpi") == "mpi+lora"
     for text, why in {"mpi+full": "already", "mpi+bias": "choose one", "mpi+": "none of"}.items():
-        with pytest.raises(SystemExit):
-            train_flags(["--method", text])
-        assert why in capsys.readouterr().err
+        with pytest.raises(InputError, match=why):
+            method_name(text)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "mpi", "points": ["swin"]},
+        {"method": "mpi", "heads": 1},
+        *({"method": method} for method in [*TRAINS, "full"]),
+    ],
+    ids=str,
+)
+def test_no_step_has_an_outer_product_bmm(nano, options):
+    """On CUDA torch gives one to Triton, which needs a C compiler and Python's headers."""
+    mpi.adapt(nano, ["people"], **options)
+    target = Target(torch.tensor([0]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        backward(nano, as_batch([target], [np.zeros((72, 72, 3), np.uint8)]), 1)
+    events = profile.profiler.kineto_results.events()
+    inner = [event.shapes()[0][2] for event in events if event.name() == "aten::bmm"]
+    assert min(inner) > 1
 
 
 def signature(model):
     """One number that depends on each trained tensor's name, shape and place in the model."""
-    for name, x in trained(model).items():
+    for name, x in model.trained().items():
         values = np.random.RandomState(zlib.crc32(name.encode())).randn(*x.shape)
         x.data = 0.1 * torch.tensor(values).float()
     pixels = torch.tensor(np.random.RandomState(0).randn(1, 3, 32, 32)).float()

@@ -10,11 +10,22 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import CLASSES, ROOT, as_flags, evaluate, read_json, relative_error, train, write_coco
+from helpers import (
+    CLASSES,
+    ROOT,
+    as_flags,
+    evaluate,
+    losses,
+    read_json,
+    relative_error,
+    train,
+    train_only,
+    write_coco,
+)
 from PIL import Image
 
 from mpi.data.images import read_image
-from mpi.files import read_tensors
+from mpi.system.files import read_tensors
 
 METRICS = {"mAP", "mAP50", "mAP75", "mAP_eS", "mAP_rS", "mAP_gS", "mAP_N", "coco_mAP", "per_class"}
 
@@ -61,7 +72,10 @@ def test_eval_repeats_a_runs_scores(run, scenes, tmp_path, no_pictures):
 def test_a_seeded_subset_decodes_each_image_once(scenes, tmp_path, no_pictures):
     chosen = []
     for i, seed in enumerate([0, 0, 1]):
-        with mock.patch("mpi.evaluation.read_image", side_effect=read_image) as read:
+        with (
+            mock.patch("mpi.run.report.write_examples"),
+            mock.patch("mpi.run.report.read_image", side_effect=read_image) as read,
+        ):
             evaluate(
                 data=scenes,
                 split="train",
@@ -136,14 +150,27 @@ def test_bad_values_give_one_line(scenes, tmp_path, flags, message):
         train(**{"data": scenes, "weights": "nano", "out": tmp_path} | flags)
 
 
-def test_out_of_memory_names_the_flag(scenes, tmp_path):
+@pytest.mark.parametrize(
+    ("error", "out_of_memory"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), True),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate"), True),
+        (MemoryError(), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+)
+def test_only_running_out_of_memory_is_called_so(scenes, tmp_path, error, out_of_memory):
+    wanted = (SystemExit, "lower --micro-batch") if out_of_memory else (RuntimeError, "illegal")
     with (
-        mock.patch(
-            "mpi.training.backward", side_effect=torch.OutOfMemoryError("CUDA out of memory")
-        ),
-        pytest.raises(SystemExit, match="lower --micro-batch"),
+        mock.patch("mpi.run.step.parts", side_effect=error),
+        pytest.raises(wanted[0], match=wanted[1]),
     ):
         train(data=scenes, weights="nano", out=tmp_path)
+
+
+def test_the_micro_batch_changes_no_loss(scenes, run, tmp_path):
+    train_only(data=scenes, weights="nano", max_steps=6, batch_size=3, micro_batch=2, out=tmp_path)
+    assert losses(tmp_path)[:2] == pytest.approx(losses(run)[:2], rel=1e-4)
 
 
 def test_two_processes_equal_one(scenes, tmp_path):

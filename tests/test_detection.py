@@ -1,5 +1,6 @@
 """Tiling and merging, with a detector that finds exactly the white patches that it is shown."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,14 +19,16 @@ from mpi.gdino.config import Config
 
 
 class Oracle:
-    tuning, mhp, device = None, None, torch.device("cpu")
-    bert = text_project = torch.nn.Linear(1, 1)
+    tuning, device = None, torch.device("cpu")
 
     def __init__(self, tile):
         self.config = Config(tile=tile)
 
     def prompt(self, classes):
         return SimpleNamespace(class_tokens=torch.ones(1, 1))
+
+    def micro_batch(self, size):
+        return 3
 
     def insertions(self, size, prompt):
         return {}
@@ -106,15 +109,27 @@ def test_a_class_that_was_not_tuned(run, scenes):
         mpi.detect(mpi.load(tuned=run), scenes / "images/val-1.png", ["people", "zebra"])
 
 
-def test_repeated_calls_run_bert_and_the_encoder_once(run, scenes):
+def test_a_list_gives_a_list_and_runs_bert_and_the_encoder_once(run, scenes):
     model, path = mpi.load(tuned=run), scenes / "images/val-1.png"
+    images = [path, Image.open(path).resize((90, 70)), scenes / "images/val-2.png"]
     with (
         mock.patch.object(model.bert, "forward", wraps=model.bert.forward) as bert,
         mock.patch.object(model.mhp, "forward", wraps=model.mhp.forward) as mhp,
     ):
-        first, second = mpi.detect(model, path), mpi.detect(model, path)
+        together = mpi.detect(model, images)
         assert (bert.call_count, mhp.call_count) == (1, 1)
-    assert torch.equal(first.scores, second.scores)
+    for found, image in zip(together, images, strict=True):
+        close(found.boxes, mpi.detect(model, image).boxes, 1e-2)
+    assert mpi.detect(model, []) == []
+
+
+def test_threads_each_get_their_own_classes(nano, scenes):
+    def labels(classes):
+        return mpi.detect(nano, scenes / "images/val-1.png", classes).labels.tolist()
+
+    asked = [CLASSES, CLASSES[::-1], CLASSES[:4]]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(labels, 2 * asked)) == 2 * list(map(labels, asked))
 
 
 def test_changed_weights_are_never_served_stale(run, scenes, nano):

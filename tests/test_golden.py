@@ -11,13 +11,13 @@ from reference.synthetic_weights import make_batch
 from torchvision.ops import box_convert
 
 import mpi
-from mpi.boxes import pick
-from mpi.detection import class_scores
-from mpi.gdino.released import released_name
 from mpi.loss import Target
 from mpi.loss.denoising import shake
 from mpi.loss.matching import match
 from mpi.loss.terms import loss_terms
+from mpi.results.boxes import pick
+from mpi.results.detection import class_scores
+from mpi.weights.released import released_name
 
 FEATURES, BOXES = 1e-4, 2e-5
 PARAMETERS = {"t": 172_977_693, "b": 233_041_819, "l": 343_118_167}
@@ -131,12 +131,15 @@ def test_training(stand_in, name):
     close(out.denoised_boxes[:, :, g["dn_index"].long()], g["dn_pred_boxes"], BOXES)
 
     logits = torch.cat([out.logits, out.proposal_logits[None]])
-    _, query, box = match(
-        logits, torch.cat([out.boxes, out.proposal_boxes[None]]), targets, prompt.class_tokens
-    )
-    assert query.gather(1, box.argsort(1)).tolist() == g["matched_queries"].tolist()
+    boxes = torch.cat([out.boxes, out.proposal_boxes[None]])
+    answers = match(logits, boxes, targets, prompt.class_tokens).tolist()
+    queries = [
+        [own.index(n) for own, N in zip(one_set, counts, strict=True) for n in range(N)]
+        for one_set in answers
+    ]
+    assert queries == g["matched_queries"].tolist()
 
-    terms = loss_terms(out, targets, prompt.class_tokens, denoising.groups, targets)
+    terms = loss_terms(out, targets, prompt.class_tokens, denoising, targets)
     layers = ["d0.", "d1.", "d2.", "d3.", "d4.", ""]
     sets = [*layers, "enc_", *(f"{layer}dn_" for layer in layers)]
     names = [f"{prefix}loss_{term}" for prefix in sets for term in ("cls", "bbox", "iou")]

@@ -9,8 +9,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mpi.data.coco import read_coco
-from mpi.evaluation import read_results
-from mpi.metrics import score, table
+from mpi.results.coco import read_results
+from mpi.results.metrics import score, table
 
 SODA = ROOT / "tests/reference/soda_eval"
 

@@ -14,6 +14,7 @@ import mpi
 from mpi.errors import InputError
 from mpi.gdino.layers import sinusoid
 from mpi.mhp import select_points
+from mpi.weights.sources import find
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_six_marked_lines_make_the_points():
 
 def test_encoder_follows_the_equations():
     mhp = wake(mpi.MHPEncoder(heads=3, width=32))
-    p = mhp(5, 2100)  # more than one piece
+    p = mhp(5, 2100)
     for name, position in [("bert", 4), ("enhancer.2.image", 0), ("decoder.5.image", 2099)]:
         angles = [position / 10_000 ** (2 * k / 8) for k in range(4)]
         e = torch.tensor([f(angle) for angle in angles for f in (math.sin, math.cos)])
@@ -88,12 +89,20 @@ def test_no_result_depends_on_batch_mates(nano):
     close(alone.boxes, together.boxes[:, 1:2], 2e-5)
 
 
+def released_tiny():
+    try:
+        return find("tiny").parent
+    except InputError as error:
+        pytest.skip(str(error))
+
+
 @pytest.mark.skipif(
     Version(transformers.__version__) < Version("5.27"),
     reason="older ports share the decoder's heads and mask the text differently",
 )
-def test_outputs_and_gradients_equal_transformers_with_hooks(stand_in):
-    folder = stand_in("t", "hub")
+@pytest.mark.parametrize("weights", ["stand-in", "released"])
+def test_outputs_and_gradients_equal_transformers_with_hooks(stand_in, weights):
+    folder = stand_in("t", "hub") if weights == "stand-in" else released_tiny()
     model, peer = mpi.load(folder), Peer(folder, "t")
     model.mhp = wake(mpi.MHPEncoder())
     pixels, prompt = make_batch([(224, 256)], [3])[0], model.prompt(CLASSES)

@@ -14,8 +14,9 @@ import pytest
 import torch
 from helpers import read_json, train
 
-from mpi import checkpoints, training
-from mpi.files import read_tensors
+from mpi.methods.table import METHODS
+from mpi.run import run as runs
+from mpi.system.files import read_tensors
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -34,13 +35,12 @@ def flags(scenes, tmp_path):
 
 def at_step(step, event):
     """Pass that step's loss through `event`."""
-    steps, backward = iter(range(1, 99)), training.backward
+    add_up = runs.Run.add_up
 
-    def wrapped(*args):
-        loss = backward(*args)
-        return event(loss) if next(steps) == step else loss
+    def wrapped(run, losses):
+        add_up(run, list(map(event, losses)) if run.step == step else losses)
 
-    return mock.patch("mpi.training.backward", wrapped)
+    return mock.patch.object(runs.Run, "add_up", wrapped)
 
 
 def outcome(out):
@@ -72,19 +72,31 @@ def test_3_and_3_steps_equal_6_bit_for_bit(flags, tmp_path, stop, method):
     assert outcome(flags["out"]) == outcome(tmp_path / "whole")
 
 
-def test_a_resumed_run_keeps_its_rate_when_the_default_changes(flags, run, monkeypatch):
+def test_a_resumed_run_needs_no_flags_and_no_default_changes_under_it(flags, tmp_path, monkeypatch):
+    flags |= {"method": "mpi+lora", "heads": 2, "points": "text", "rank": 2, "seed": 3, "tile": 96}
+    train(**flags | {"out": tmp_path / "whole"})
+    monkeypatch.chdir(flags["data"].parent)
     with (
         at_step(3, lambda loss: signal.raise_signal(signal.SIGINT) or loss),
         pytest.raises(SystemExit),
     ):
-        train(**flags)
-    monkeypatch.setitem(training.RATES, "mpi", 1e-6)
-    train("--resume", **flags)
+        train(**flags | {"data": flags["data"].name})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(METHODS, "mpi", METHODS["mpi"]._replace(rate=1e-6))
+    train("--resume", out="out")
+    assert outcome(flags["out"]) == outcome(tmp_path / "whole")
+
+
+def test_a_run_resumes_on_data_that_has_moved(flags, run, tmp_path):
+    shutil.copytree(run, flags["out"])
+    data = shutil.copytree(flags["data"], tmp_path / "moved")
+    files = {"annotations": data / "train.json", "val_annotations": data / "val.json"}
+    train("--resume", out=flags["out"], images=data / "images", **files)
     assert outcome(flags["out"]) == outcome(run)
 
 
 def train_saving_every_step(flags, ready):
-    checkpoints.SAVE_EVERY = 0
+    runs.SAVE_EVERY = 0
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     ready.set()
@@ -94,7 +106,7 @@ def train_saving_every_step(flags, ready):
 def test_sigkill_at_20_random_moments(flags, tmp_path):
     flags |= {"max_steps": 100, "batch_size": 1, "heads": 1, "points": "decoder.5.image"}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mpi.report", "mpi.training", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["mpi.run.run", "mpi.run.step", "torch._dynamo", "pytest"])
 
     def attempt(seconds, **changed):
         ready = context.Event()
@@ -120,12 +132,13 @@ def test_sigkill_at_20_random_moments(flags, tmp_path):
         ({"tile": 96}, "--tile"),
         ({"method": "full"}, "--method"),
         ({"max_steps": 7}, "steps was 6"),
+        ({"epochs": 7}, "steps was 6"),
     ],
 )
 def test_other_settings_are_refused(flags, run, change, named):
     shutil.copytree(run, flags["out"])
     with pytest.raises(SystemExit, match=named):
-        train("--resume", **flags | change)
+        train("--resume", out=flags["out"], **change)
     assert outcome(flags["out"]) == outcome(run)
 
 
@@ -149,7 +162,7 @@ def test_a_new_run_never_overwrites(flags, run, tmp_path, monkeypatch):
 
 
 def test_a_loss_that_is_not_finite(flags, run, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SAVE_EVERY", 0)
+    monkeypatch.setattr(runs, "SAVE_EVERY", 0)
     with at_step(4, lambda loss: loss * torch.nan), pytest.raises(SystemExit, match="step 4"):
         train(**flags)
     assert read_tensors(flags["out"] / "state.safetensors")[1]["step"] == 3
@@ -163,7 +176,7 @@ def test_a_diverging_run_stops_with_its_step(flags):
 
 
 def test_a_full_disk(flags, run, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SAVE_EVERY", 0)
+    monkeypatch.setattr(runs, "SAVE_EVERY", 0)
     full = OSError(errno.ENOSPC, "No space left on device")
     with (
         mock.patch("os.fsync", side_effect=[None, None, None, full]),

@@ -1,4 +1,4 @@
-"""Each fast form against its textbook form, in value and in gradient."""
+"""Each fast form against its plain form, in value and in gradient."""
 
 from unittest import mock
 
@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from helpers import DEVICES
 from hypothesis import given
 from hypothesis import strategies as st
-from textbook import textbook_fusion, textbook_sample
-from torch.autograd.graph import saved_tensors_hooks
 
-from mpi.gdino.config import Config
+from mpi.gdino.config import LARGE, Config
+from mpi.gdino.deformable import sample
 from mpi.gdino.enhancer import Fusion
+from mpi.gdino.fast import sampling
+from mpi.gdino.fast.fusion import fast_attend
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import FeedForward
-from mpi.gdino.sampling import CACHED, sample
 
 
 def assert_same(ours, theirs, inputs):
@@ -32,13 +32,15 @@ def test_fusion(B, S, T):
     torch.nn.init.normal_(fusion.image_gamma)
     torch.nn.init.normal_(fusion.text_gamma)
     inputs = torch.randn(B, S, 16, requires_grad=True), torch.randn(B, T, 16, requires_grad=True)
-    assert_same(fusion(*inputs), textbook_fusion(fusion, *inputs), [*inputs, *fusion.parameters()])
+    weights = [x for name, x in fusion.named_parameters() if "norm" not in name]
+    assert_same(fast_attend(fusion, *inputs), fusion.attend(*inputs), [*inputs, *weights])
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("cached", [0, CACHED], ids=["head by head", "all heads"])
+@pytest.mark.parametrize("most", [100, sampling.MAX_SAMPLES], ids=["in runs", "at once"])
 @given(st.integers(1, 3), st.integers(1, 90), st.integers(1, 90), st.sampled_from([1, 6, 1000]))
-def test_bag(device, cached, B, height, width, spread):
+def test_bag(device, most, B, height, width, spread):
+    """This also fails if the one private operator that we call changes."""
     grid = Grid((height, width), [8, 16, 32], device)
     value = torch.randn(B, sum(grid.counts), 8, device=device, requires_grad=True)
     weights = torch.rand(B, 7, 2, 3, 4, device=device, requires_grad=True)
@@ -46,9 +48,9 @@ def test_bag(device, cached, B, height, width, spread):
     cells = (spread * torch.randn(B, 7, 2, 3, 4, 2, device=device)).floor()
     xy = cells + 0.51 + 0.98 * torch.rand_like(cells)  # the slope jumps at cells' centres
     offsets = (xy - reference[:, :, None, None, None] * grid.sizes[:, None]).requires_grad_()
-    with mock.patch("mpi.gdino.sampling.CACHED", cached):
-        ours = sample(value, grid, reference, offsets, weights)
-    theirs = textbook_sample(value, grid, reference, offsets, weights)
+    with mock.patch.object(sampling, "MAX_SAMPLES", most):
+        ours = sampling.fast_sample(value, grid, reference, offsets, weights)
+    theirs = sample(value, grid, reference, offsets, weights)
     assert_same([ours], [theirs], [value, offsets, weights])
 
 
@@ -59,11 +61,15 @@ def test_ffn(B, S):
     assert_same([ffn(x)], [theirs], [x, *ffn.parameters()])
 
 
-def test_a_frozen_ffn_keeps_one_bit_of_each_hidden_value():
-    def kept(hidden):
-        ffn, sizes = FeedForward(8, hidden).requires_grad_(False), []
-        with saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: None):
-            ffn(torch.randn(1, 1000, 8, requires_grad=True))
-        return sum(sizes) - ffn.up.weight.nbytes - ffn.down.weight.nbytes
+def test_no_bag_is_too_large_for_cudas_index():
+    """Swin-L at 800 px, 16 tiles at once: shapes without values."""
+    grid, sizes = Grid((800, 800), LARGE.strides, torch.device("cpu")), []
+    weights = torch.empty(16, sum(grid.counts), 8, 5, 4, device="meta")
 
-    assert kept(256) - kept(128) == 1000 * 128 // 8
+    def bag(table, value, reference, offsets, weights):
+        sizes.append(weights.numel())
+        return weights
+
+    with mock.patch.object(sampling.BilinearBag, "apply", bag):
+        sampling.fast_sample(None, grid, grid.centres, weights[..., None], weights)
+    assert 32 * max(sizes) < 2**31 < 32 * sum(sizes) == 32 * weights.numel()

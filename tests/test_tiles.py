@@ -69,7 +69,7 @@ def test_crowds_and_ignored_regions_are_not_taught_as_background(tmp_path, regio
     [tile] = batches.tiles
     pixels = batches.pixels_of(tile)
     assert len(target_of(tile).labels) == 1
-    assert tuple(pixels[40, 40]) == batches.tiling.blank
+    assert tuple(pixels[40, 40]) == batches.tiling.protocol.blank
     assert tuple(pixels[15, 15]) == tuple(pixels[100, 100]) == (0, 90, 90)
 
 

@@ -5,30 +5,28 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, relative_error, train, wake
+from helpers import CLASSES, as_batch, backward, relative_error, train, wake
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpi
-from mpi.data.batches import Batch
-from mpi.files import read_tensors
 from mpi.loss import Target
 from mpi.loss.matching import match
 from mpi.mhp import MHPEncoder
-from mpi.training import backward
-from mpi.weights import fingerprint, save_tuned
+from mpi.system.files import read_tensors
+from mpi.weights.base import fingerprint
 
 
 def batch_of(counts):
     boxes = [0.05 + torch.rand(n, 4) * torch.tensor([0.9, 0.9, 0.1, 0.1]) for n in counts]
     targets = [Target(torch.randint(9, [len(own)]), own) for own in boxes]
     pixels = np.random.default_rng(0).integers(256, size=(len(counts), 96, 96, 3), dtype=np.uint8)
-    return Batch(targets, list(pixels), 0, 0)
+    return as_batch(targets, pixels)
 
 
 def gradients(model, batch, micro_batch, precision="fp32"):
     model.zero_grad()
-    loss = backward(model, batch, model.prompt(CLASSES), micro_batch, precision)
+    loss = backward(model, batch, micro_batch, precision)
     return loss, torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
 
 
@@ -37,8 +35,10 @@ def gradients(model, batch, micro_batch, precision="fp32"):
 @given(st.lists(st.integers(0, 12), min_size=3, max_size=4), st.integers(1, 2))
 def test_accumulation_equals_the_whole_batch(full, counts, micro_batch):
     torch.manual_seed(0)
-    model, batch = mpi.load("nano").requires_grad_(full), batch_of(counts)
-    model.mhp = None if full else wake(MHPEncoder(3, width=64))
+    model, batch = mpi.load("nano"), batch_of(counts)
+    mpi.adapt(model, CLASSES, "full" if full else "mpi", heads=3)
+    if not full:
+        wake(model.mhp)
     whole, split = gradients(model, batch, 4), gradients(model, batch, micro_batch)
     assert relative_error(split[0], whole[0]) < 1e-4 and relative_error(split[1], whole[1]) < 2e-3
 
@@ -46,7 +46,8 @@ def test_accumulation_equals_the_whole_batch(full, counts, micro_batch):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("counts", [[0, 0], [0, 3], [120]], ids=["empty", "one empty", "crowded"])
 def test_any_batch_has_a_finite_loss_and_gradient(nano, counts, precision):
-    nano.mhp = wake(MHPEncoder(3, width=64))
+    mpi.adapt(nano, CLASSES, heads=3)
+    wake(nano.mhp)
     loss, gradient = gradients(nano, batch_of(counts), 2, precision)
     assert loss.dtype == torch.float32 and 0 < loss < 1e4 and 0 < gradient.norm() < torch.inf
 
@@ -57,8 +58,8 @@ def test_matching_survives_saturated_logits_and_copies_once():
     targets = [Target(torch.tensor([0]), box)] * 3
     copies = []
     with mock.patch.object(torch.Tensor, "cpu", lambda x: copies.append(x) or x):
-        _, query, _ = match(logits, box.expand(7, 3, 2, 4), targets, torch.ones(1, 1))
-    assert query.tolist() == [[1, 1, 1]] * 7 and len(copies) == 1
+        answers = match(logits, box.expand(7, 3, 2, 4), targets, torch.ones(1, 1))
+    assert answers.tolist() == [[[-1, 0]] * 3] * 7 and len(copies) == 1
 
 
 def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(
@@ -68,15 +69,15 @@ def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(
         return mock.patch.object(owner, "forward", autospec=True, side_effect=owner.forward)
 
     with (
-        mock.patch("mpi.weights.save_tuned", side_effect=save_tuned) as saved,
+        mock.patch("mpi.run.run.save", side_effect=mpi.save) as saved,
         spy(MHPEncoder) as mhp,
         spy(type(nano.bert)) as bert,
     ):
         train(data=scenes, weights="nano", max_steps=4, batch_size=4, micro_batch=1, out=tmp_path)
-    after = saved.call_args.args[1].state_dict()
+    after = saved.call_args.args[0].state_dict()
     assert all(torch.equal(x, after[name]) for name, x in nano.state_dict().items())
     assert mhp.call_count == 4 * 2 + 1  # before and after a step's tiles, and the tuned evaluation
-    assert bert.call_count == 1 + 2  # training, and each evaluation
+    assert bert.call_count == 4 + 2  # each step, and each evaluation
 
 
 def test_heads_and_points_set_what_is_trained(scenes, tmp_path, no_pictures):

@@ -1,6 +1,7 @@
 """Loading weights from every source, and refusing the wrong ones."""
 
 import functools
+import ntpath
 import os
 import shutil
 import threading
@@ -9,16 +10,14 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import CLASSES, ROOT, read_json, stand_in_state, train
+from helpers import CLASSES, ROOT, stand_in_state, train, wake
 from reference.synthetic_weights import to_hub_layout
 
 import mpi
 from mpi.errors import InputError
-from mpi.files import read_tensors, write_tensors
-from mpi.sources import NANO, RELEASED, read_weights
-from mpi.weights import fingerprint
-
-FORMAT_1 = ROOT / "tests/format_1"
+from mpi.system.files import read_tensors, write_tensors
+from mpi.weights.base import fingerprint
+from mpi.weights.sources import NANO, RELEASED, read_weights
 
 
 @pytest.mark.parametrize("layout", ["mmdet", "hub"])
@@ -37,7 +36,7 @@ def test_a_wrong_tensor_is_named(stand_in, layout, fault):
         name += "_more" * (fault == "extra")
         state[name] = torch.zeros(7)
     with (
-        mock.patch("mpi.weights.read_weights", return_value=(state, {})),
+        mock.patch("mpi.weights.base.read_weights", return_value=(state, {})),
         pytest.raises(InputError, match=f"tensor {name} "),
     ):
         mpi.load(path)
@@ -46,7 +45,7 @@ def test_a_wrong_tensor_is_named(stand_in, layout, fault):
 def test_a_name_goes_to_the_hub_and_both_layouts_are_the_same_weights(stand_in):
     folder = stand_in("t", "hub")
     with mock.patch(
-        "mpi.sources.hf_hub_download", return_value=folder / "model.safetensors"
+        "mpi.weights.sources.hf_hub_download", return_value=folder / "model.safetensors"
     ) as hub:
         model = mpi.load("tiny")
     hub.assert_called_once_with(RELEASED["tiny"], "model.safetensors")
@@ -66,10 +65,12 @@ def test_loading_draws_no_random_weights(stand_in):
     assert sum(drawn) < 100_000  # timm draws its small tables of position biases
 
 
-def test_an_unreachable_hub_says_how_to_use_a_local_copy():
+def test_an_unreachable_hub_says_why_and_how_to_use_a_local_copy():
+    error = OSError("not in the local cache")
+    error.__cause__ = OSError("403 Forbidden\nand more")
     with (
-        mock.patch("mpi.sources.hf_hub_download", side_effect=OSError("no\nroute")),
-        pytest.raises(InputError, match=r"^cannot get .* --weights FOLDER$"),
+        mock.patch("mpi.weights.sources.hf_hub_download", side_effect=error),
+        pytest.raises(InputError, match=r"^cannot get .*\(403 Forbidden\).* --weights FOLDER$"),
     ):
         mpi.load("tiny")
 
@@ -78,7 +79,7 @@ def test_a_url_is_downloaded_once(stand_in, tmp_path, monkeypatch):
     path = stand_in("t", "mmdet")
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("mpi.sources.hf_hub_download", lambda _, file: path.with_name(file))
+    monkeypatch.setattr("mpi.weights.sources.hf_hub_download", lambda _, file: path.with_name(file))
     handler = functools.partial(SimpleHTTPRequestHandler, directory=path.parent)
     with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -122,7 +123,7 @@ def test_a_tuned_file_restores_its_setting(run):
     assert model.tuning.classes == CLASSES
     assert (model.tuning.base, model.tuning.tiling.tile) == ("nano", 128)
     tensors, about = read_tensors(run / "tuned.safetensors")
-    assert about["format"] == 1
+    assert about["format"] == 2
     assert sum(x.numel() for x in tensors.values()) == 33_720
     with pytest.raises(InputError, match="pass a tuned file as --tuned"):
         mpi.load(run)
@@ -151,19 +152,50 @@ def test_a_newer_format_is_refused(run, tmp_path):
         mpi.load(tuned=tmp_path)
 
 
-def test_format_1_tuned_files_give_the_detections_they_gave():
-    found = mpi.detect(
-        mpi.load(tuned=FORMAT_1), FORMAT_1 / "scenes/images/val-1.png", threshold=0.4
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_checkpoint_tuned_in_mmdetection_has_a_label_for_each_class(stand_in, rows):
+    table = torch.randn(rows, 256)
+    state = stand_in_state("t") | {"dn_query_generator.label_embedding.weight": table}
+    with mock.patch("mpi.weights.base.read_weights", return_value=(state, {})):
+        ours = mpi.load(stand_in("t", "mmdet")).label_embed.weight
+    assert ours.shape == (256, 256) and torch.equal(ours[:rows], table[:256])
+
+
+def test_saving_to_another_drive_on_windows(tmp_path):
+    model = mpi.load(shutil.copy(NANO, tmp_path))
+    mpi.adapt(model, CLASSES)
+    with mock.patch("os.path.relpath", lambda *_: ntpath.relpath("C:/weights", "D:/runs")):
+        mpi.save(model, tmp_path / "run")
+    assert mpi.load(tuned=tmp_path / "run").tuning == model.tuning
+
+
+def test_saving_loses_nothing_that_a_users_loop_trained(nano, tmp_path):
+    with pytest.raises(InputError, match="call mpi.adapt"):
+        mpi.save(nano, tmp_path)
+    mpi.adapt(nano, CLASSES)
+    wake(nano.mhp).requires_grad_(False)
+    nano.decoder.norm.bias.requires_grad_().data += 1
+    mpi.save(nano, tmp_path / "first.safetensors")
+    mpi.save(mpi.load(tuned=tmp_path / "first.safetensors"), tmp_path / "second")
+    again = mpi.load(tuned=tmp_path / "second")
+    torch.testing.assert_close(again.state_dict(), nano.state_dict(), rtol=0, atol=0)
+    with pytest.raises(InputError, match="already has mpi"):
+        mpi.adapt(again, CLASSES)
+
+
+def test_saving_never_replaces_the_base(tmp_path):
+    shutil.copy(NANO, tmp_path / "tuned.safetensors")
+    model = mpi.load(tmp_path)
+    mpi.adapt(model, CLASSES)
+    with pytest.raises(InputError, match="holds this model's base weights"):
+        mpi.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"heads": "many"}, {"classes": None}, {"tiling": 3}])
+def test_metadata_of_the_wrong_type_names_the_file(run, tmp_path, change):
+    tensors, about = read_tensors(run / "tuned.safetensors")
+    write_tensors(
+        tmp_path / "tuned.safetensors", tensors, about | {"tuning": about["tuning"] | change}
     )
-    then = [row for row in read_json(FORMAT_1 / "detections.json") if row["score"] >= 0.4]
-    assert then and found.labels.tolist() == [row["category_id"] - 1 for row in then]
-    assert found.scores.tolist() == pytest.approx([row["score"] for row in then], abs=1e-3)
-
-
-def test_format_1_training_state_resumes(tmp_path, no_pictures):
-    """The state is that of step 2 of 4, and the tuned file that of the same run's end."""
-    shutil.copy(FORMAT_1 / "state.safetensors", tmp_path)
-    flags = {"weights": "nano", "heads": 2, "max_steps": 4, "batch_size": 2, "lr": 0.01}
-    train("--resume", data=FORMAT_1 / "scenes", out=tmp_path, **flags)
-    now, then = (read_tensors(folder / "tuned.safetensors")[0] for folder in (tmp_path, FORMAT_1))
-    torch.testing.assert_close(now, then, atol=1e-3, rtol=0)
+    with pytest.raises(InputError, match="cannot read .*tuned.safetensors"):
+        mpi.load(tuned=tmp_path)

@@ -12,9 +12,9 @@ from torchvision.ops import box_convert
 from mpi.data.coco import Dataset, Photo
 from mpi.data.images import prefetch, read_image
 from mpi.data.tiles import Tiling, Window
-from mpi.devices import RANK, WORLD
 from mpi.errors import InputError
 from mpi.loss import Target
+from mpi.system.devices import RANK, WORLD
 
 
 class Tile(NamedTuple):
@@ -26,6 +26,7 @@ class Tile(NamedTuple):
 class Batch(NamedTuple):
     targets: list[Target]  # of every tile, because the loss is per box of the whole batch
     pixels: list[np.ndarray]  # of this process's tiles, which start at `first`
+    size: tuple[int, int]  # of each tile: height, width
     first: int
     seed: int
 
@@ -40,17 +41,17 @@ def clip_boxes(photo: Photo, windows: list[Window]) -> tuple[np.ndarray, np.ndar
 
 
 def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
-    """Every tile with an object, and one without for every eight, so that background is taught."""
-    tiles, empty = [], []
+    """Every tile with an object, and a few without, so that background is taught."""
+    tiles, empty, protocol = [], [], tiling.protocol
     for photo in data.photos:
         extent = photo.size
-        if tiling.paper:  # SODA-D's training grid ends just past the last annotation
+        if protocol.annotated_only:  # the grid ends just past the last annotation
             last = (photo.boxes[:, 2:].max(0, initial=0) + 5).clip(tiling.tile).astype(int)
             extent = tuple(np.minimum(last, photo.size).tolist())
         windows = tiling.windows(*extent)
         cut, taught = clip_boxes(photo, windows)
         sides = cut[..., 2:] - cut[..., :2]
-        if tiling.paper:  # and keeps each tile that an object touches, however little
+        if protocol.annotated_only:  # and keeps each tile that an object touches, however little
             taught = (sides > 0).all(-1) & (photo.labels >= 0)
         wanted = (taught & (sides.max(-1) >= np.array(windows)[:, 4:])).any(1)
         tiles += [Tile(photo, windows[i]) for i in np.flatnonzero(wanted)]
@@ -58,7 +59,7 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
     if not tiles:
         raise InputError(f"{data.name} has no box to train on")
     order = np.random.default_rng(seed).permutation(len(empty))
-    return tiles + [empty[i] for i in order[: 0 if tiling.paper else math.ceil(len(tiles) / 8)]]
+    return tiles + [empty[i] for i in order[: math.ceil(protocol.empty_tiles * len(tiles))]]
 
 
 def target_of(tile: Tile) -> Target:
@@ -71,9 +72,9 @@ def target_of(tile: Tile) -> Target:
 
 
 class Batches:
-    def __init__(self, data: Dataset, tiling: Tiling, batch_size: int, seed: int) -> None:
+    def __init__(self, data: Dataset, tiling: Tiling, batch_size: int, seed: int = 0) -> None:
         self.tiles = choose_tiles(data, tiling, seed)
-        self.tiling, self.batch_size, self.seed = tiling, batch_size, seed
+        self.data, self.tiling, self.batch_size, self.seed = data, tiling, batch_size, seed
         self.per_epoch = math.ceil(len(self.tiles) / batch_size)
 
     def plan(self, steps: range) -> Iterator[list[Tile]]:
@@ -91,13 +92,14 @@ class Batches:
         pixels = self.tiling.crop(image, tile.window)
         return pixels[:, ::-1] if tile.flipped else pixels
 
-    def load(self, steps: range, workers: int) -> Iterator[Batch]:
+    def load(self, steps: range, workers: int = 1) -> Iterator[Batch]:
         def load_one(job: tuple[int, list[Tile]]) -> Batch:
             step, tiles = job
             first, last = (len(tiles) * rank // WORLD for rank in (RANK, RANK + 1))
             pixels = [self.pixels_of(tile) for tile in tiles[first:last]]
             seed = int(np.random.default_rng([self.seed, step, 1]).integers(2**32))
-            return Batch([target_of(t) for t in tiles], pixels, first, seed)
+            size = self.tiling.size, self.tiling.size
+            return Batch([target_of(t) for t in tiles], pixels, size, first, seed)
 
         return prefetch(load_one, zip(steps, self.plan(steps), strict=True), workers)
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def is_set(flag: Any) -> bool:
     return key(flag).lower() in ("1", "1.0", "true")
 
 
-def read_coco(path: Path, roots: list[Path]) -> Dataset:
+def read_coco(path: Path, roots: Sequence[Path]) -> Dataset:
     """Images are looked for under each of `roots`. With none, they are not opened."""
     with reading(path, "COCO annotations"):
         coco = json.loads(path.read_bytes())
@@ -112,7 +113,7 @@ def real_classes(categories: dict[str, dict[str, Any]], used: set[str]) -> dict[
     return classes
 
 
-def locate(file_names: list[str], roots: list[Path]) -> list[Path]:
+def locate(file_names: list[str], roots: Sequence[Path]) -> list[Path]:
     """Under the root that has most of them. A tool may have put its own folders in the names."""
     names = [name.replace("\\", "/") for name in file_names]
     bare = [name.rpartition("/")[2] for name in names]

@@ -2,7 +2,6 @@
 
 import random
 import re
-from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,7 +32,7 @@ def find_files(folder: Path) -> dict[str, list[Path]]:
     return files
 
 
-def read_split(folder: Path, split: str, seed: int, with_images: bool = True) -> Dataset:
+def read_split(folder: Path, split: str, seed: int = 0, with_images: bool = True) -> Dataset:
     files = find_files(folder)
     held_out = split != "test" and not files["val"]
     paths = files["train" if held_out else split]
@@ -89,13 +88,16 @@ def without_unused(data: Dataset, known: list[str]) -> Dataset:
     )
 
 
-def training_splits(args: Namespace) -> tuple[Dataset, Dataset]:
-    if args.data:
-        train, val = (read_split(args.data, split, args.seed) for split in ("train", "val"))
-    elif args.val_annotations:
-        train, val = (read_coco(f, [args.images]) for f in (args.annotations, args.val_annotations))
+def training_splits(
+    source: Path, images: Path | None, val_file: Path | None, seed: int
+) -> tuple[Dataset, Dataset]:
+    """From an export's folder, or from a COCO file with its folder of images."""
+    if not images:
+        train, val = (read_split(source, split, seed) for split in ("train", "val"))
+    elif val_file:
+        train, val = (read_coco(file, [images]) for file in (source, val_file))
     else:
-        train, val = hold_out(read_coco(args.annotations, [args.images]), args.seed)
+        train, val = hold_out(read_coco(source, [images]), seed)
     val = without_unused(val, train.classes)
     if unknown := [name for name in val.classes if name not in train.classes]:
         raise InputError(

@@ -2,7 +2,6 @@
 
 Tiles overlap, so a small object lies whole in at least one. For larger objects the image is tiled
 again with windows three times as wide, shrunk to a tile, until one window holds it all.
-SODA-D's protocol (`paper`) has only the first pass.
 """
 
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from mpi.data.coco import Photo
-from mpi.data.images import MEAN
+from mpi.data.protocol import Protocol, protocol_for
 from mpi.errors import InputError
 
 MAX_SIZE = 4096
@@ -66,8 +65,8 @@ class Tiling:
         return round(self.tile * self.enlarge)
 
     @property
-    def blank(self) -> tuple[int, ...]:
-        return (0, 0, 0) if self.paper else tuple(map(round, MEAN))
+    def protocol(self) -> Protocol:
+        return protocol_for(self.paper)
 
     def windows(self, width: int, height: int) -> list[Window]:
         windows, side, least = [], self.tile, 0.0
@@ -75,7 +74,7 @@ class Tiling:
             overlap = self.overlap * side // self.tile
             xs, ys = (origins(length, side, side - overlap) for length in (width, height))
             windows += [Window(x, y, side, max(1, overlap / 8), least) for x in xs for y in ys]
-            if self.paper or side >= max(width, height):
+            if not self.protocol.whole_objects or side >= max(width, height):
                 return windows
             # Within its margins, this pass sees every object up to 3/4 of the overlap whole.
             side, least = min(3 * side, max(width, height)), overlap * 2 / 3
@@ -85,20 +84,20 @@ class Tiling:
         x, y, side = window.x, window.y, window.side
         w, h = min(side, image.width - x), min(side, image.height - y)
         shown = max(1, round(w * self.size / side)), max(1, round(h * self.size / side))
-        tile = Image.new("RGB", (self.size, self.size), self.blank)
+        tile = Image.new("RGB", (self.size, self.size), self.protocol.blank)
         tile.paste(image.crop((x, y, x + w, y + h)).resize(shown, Image.Resampling.BILINEAR))
         return np.asarray(tile)
 
     def hide_ignored(self, image: Image.Image, photo: Photo) -> Image.Image:
         """Paint over what must not be taught as background, sparing the objects within it."""
-        hidden = photo.labels < 0 if self.paper else photo.ignored
+        hidden = photo.ignored if self.protocol.crowds else photo.labels < 0
         if not hidden.any():
             return image
         boxes = np.hstack([np.floor(photo.boxes[:, :2]), np.ceil(photo.boxes[:, 2:])])
         boxes = boxes.clip(0, image.size * 2).astype(int)
         spared = [(image.crop(box), box) for box in map(tuple, boxes[~hidden])]
         for box in map(tuple, boxes[hidden]):
-            image.paste(self.blank, box)
+            image.paste(self.protocol.blank, box)
         for pixels, box in spared:
             image.paste(pixels, box)
         return image

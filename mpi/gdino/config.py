@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+LABELS = 256  # rows of the denoising queries' label table, whatever the number of classes
+
 
 @dataclass(frozen=True)
 class Config:

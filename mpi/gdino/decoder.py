@@ -1,9 +1,10 @@
 """The decoder: each query holds a box, reads the text and the image there, and moves the box."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import MLP
 
@@ -12,6 +13,25 @@ from mpi.gdino.deformable import DeformableAttention
 from mpi.gdino.grid import Grid
 from mpi.gdino.heads import Head
 from mpi.gdino.layers import Attention, FeedForward, Insertions, logit, sinusoid
+
+
+class Denoising(NamedTuple):
+    """K more queries, which start from shaken true boxes. mpi/loss/denoising.py makes them."""
+
+    labels: Tensor  # (B, K): rows of the label table; -1 in an unused slot
+    boxes: Tensor  # (B, K, 4)
+    answers: Tensor  # (B, K): for the loss, which true box each slot should find; -1 for none
+    groups: int  # the K slots are this many copies of the boxes
+
+    def queries(self, table: nn.Embedding) -> Tensor:
+        return table(self.labels.clamp(min=0)) * (self.labels >= 0)[..., None]
+
+    def blocked(self, Q: int) -> Tensor:
+        """(Q + K, Q + K): a group gives the true boxes away, so no other query may attend to it."""
+        numbers = torch.arange(1, self.groups + 1, device=self.labels.device)
+        group = numbers.repeat_interleave(self.labels.shape[1] // self.groups)
+        group = F.pad(group, (Q, 0))  # 0: the ordinary queries, which all may see
+        return (group[:, None] != group) & (group > 0)
 
 
 class DecoderLayer(nn.Module):
@@ -28,7 +48,7 @@ class DecoderLayer(nn.Module):
         query: Tensor,
         where: Tensor,
         boxes: Tensor,
-        blocked: Tensor | None,
+        mask: Tensor | None,
         image: Tensor,
         text: Tensor,
         grid: Grid,
@@ -39,7 +59,7 @@ class DecoderLayer(nn.Module):
         image = image + p[f"{self.name}.image"]  # MPI
 
         placed = query + where
-        query = self.self_norm(query + self.self_attn(placed, placed, query, blocked))
+        query = self.self_norm(query + self.self_attn(placed, placed, query, mask))
         query = self.text_norm(query + self.text_attn(query + where, text, text))
         query = self.image_norm(query + self.image_attn(query + where, boxes, image, grid))
         return self.ffn(query)
@@ -57,7 +77,7 @@ class Decoder(nn.Module):
         self,
         query: Tensor,
         boxes: Tensor,
-        blocked: Tensor | None,
+        mask: Tensor | None,
         image: Tensor,
         text: Tensor,
         grid: Grid,
@@ -70,7 +90,7 @@ class Decoder(nn.Module):
             fixed = boxes.detach()
             code = sinusoid(2 * math.pi * fixed, query.shape[-1] // 2)  # (B, Q, 4, D / 2)
             where = self.box_embed(code[:, :, [1, 0, 2, 3]].flatten(2))  # y comes first
-            query = layer(query, where, fixed, blocked, image, text, grid, p)
+            query = layer(query, where, fixed, mask, image, text, grid, p)
 
             # The head runs twice. The prediction starts from the attached boxes, so that its loss
             # also trains the layer before; the next layer's boxes skip the norm.

@@ -1,10 +1,32 @@
 """Deformable attention: a query reads a few places of its own choosing, not all S image tokens."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpi.gdino.config import Config
+from mpi.gdino.fast.sampling import fast_sample
 from mpi.gdino.grid import Grid
-from mpi.gdino.sampling import sample
+
+
+def sample(
+    value: Tensor, grid: Grid, reference: Tensor, offsets: Tensor, weights: Tensor
+) -> Tensor:
+    """(B, Q, D): each head's sum, over levels and points, of weight * value(reference + offset).
+
+    value: (B, S, D). reference: (Q, 2) or (B, Q, 2), from 0 to 1.
+    offsets: (B, Q, heads, levels, points, 2), in cells. weights: (B, Q, heads, levels, points).
+    """
+    B, Q, heads, _, _ = weights.shape
+    places = reference[..., None, None, None, :] + offsets / grid.sizes[:, None]
+    # grid_sample reads between cells, bilinearly. Each head becomes an image of its own.
+    places, weights = (x.transpose(1, 2).flatten(0, 1) for x in (places, weights))
+    levels = []
+    for level, tokens in enumerate(value.split(grid.counts, dim=1)):
+        maps = tokens.mT.reshape(B * heads, -1, *grid.shapes[level])
+        samples = F.grid_sample(maps, 2 * places[:, :, level] - 1, align_corners=False)
+        levels.append((samples * weights[:, None, :, level]).sum(3))  # (B * heads, D / heads, Q)
+    return torch.stack(levels).sum(0).view(B, -1, Q).mT
 
 
 class DeformableAttention(nn.Module):
@@ -26,4 +48,5 @@ class DeformableAttention(nn.Module):
             offsets = offsets * (box / (2 * self.points))
 
         weights = self.weights(query).float().unflatten(2, (self.heads, -1)).softmax(3).view(shape)
-        return self.out(sample(self.value(image), grid, reference[..., :2], offsets, weights))
+        value, centres = self.value(image), reference[..., :2]
+        return self.out(fast_sample(value, grid, centres, offsets, weights))  # equals sample(...)

@@ -7,17 +7,14 @@ from torch import Tensor, nn
 
 from mpi.gdino.config import Config
 from mpi.gdino.deformable import DeformableAttention
+from mpi.gdino.fast.fusion import fast_attend
 from mpi.gdino.grid import Grid
-from mpi.gdino.layers import Attention, FeedForward, Insertions, residual, sinusoid
+from mpi.gdino.layers import Attention, FeedForward, Insertions, sinusoid
 from mpi.gdino.prompt import Prompt
 
 
 class Fusion(nn.Module):
-    """Cross-attention both ways, from one matrix of logits.
-
-    There are thousands of image tokens and a few dozen text tokens. Matrix products associate, so
-    every projection of the image is moved to the text's side, where it costs almost nothing.
-    """
+    """Cross-attention both ways, from one matrix of logits."""
 
     def __init__(self, c: Config) -> None:
         super().__init__()
@@ -29,31 +26,25 @@ class Fusion(nn.Module):
         self.image_gamma = nn.Parameter(torch.full((c.width,), 1e-4))
         self.text_gamma = nn.Parameter(torch.full((c.width,), 1e-4))
 
+    def attend(self, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
+        """What the image takes from the text, (B, S, D), and the text from the image, (B, T, D)."""
+
+        def split(x: Tensor) -> Tensor:  # (B, tokens, h * e) to (B, h, tokens, e)
+            return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+        q, k = split(self.image_query(image)), split(self.text_key(text))
+        logits = q @ k.mT / math.sqrt(k.shape[-1])  # (B, h, S, T)
+        from_text = logits.softmax(3) @ split(self.text_value(text))
+        from_image = logits.mT.softmax(3) @ split(self.image_value(image))
+        return (
+            self.image_gamma * self.image_out(from_text.transpose(1, 2).flatten(2)),
+            self.text_gamma * self.text_out(from_image.transpose(1, 2).flatten(2)),
+        )
+
     def forward(self, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
-        def split(x: Tensor, dim: int) -> Tensor:
-            return x.unflatten(dim, (self.heads, -1))
-
         image, text = self.image_norm(image), self.text_norm(text)  # the residuals start from these
-
-        # (W x + b) . k = x . (W^T k) + b . k
-        keys = split(self.text_key(text), 2)  # (B, T, h, e)
-        keys = keys / math.sqrt(keys.shape[-1])
-        folded = torch.einsum("bthe,hed->bhtd", keys, split(self.image_query.weight, 0))
-        bias = torch.einsum("bthe,he->bht", keys, split(self.image_query.bias, 0))
-        logits = split(folded.flatten(1, 2) @ image.mT, 1) + bias[..., None]  # (B, h, T, S)
-
-        # The image reads the text: W (sum of a v) + b = sum of a (W v + b), as the a sum to 1
-        values = split(self.text_value(text), 2)
-        values = torch.einsum("bthe,dhe->bhtd", values, split(self.image_out.weight, 1))
-        values = self.image_gamma * (values + self.image_out.bias / self.heads)  # heads share b
-        from_text = logits.softmax(2).flatten(1, 2).mT @ values.flatten(1, 2)
-
-        # The text reads the image: sum of a (W x + b) = W (sum of a x) + b
-        pooled = split(logits.softmax(3).flatten(1, 2) @ image, 1)  # (B, h, T, D)
-        values = torch.einsum("bhtd,hed->bthe", pooled, split(self.image_value.weight, 0))
-        from_image = self.text_out(values.flatten(2) + self.image_value.bias)
-
-        return residual(image, from_text), text + self.text_gamma * from_image
+        from_text, from_image = fast_attend(self, image, text)  # equals self.attend(image, text)
+        return image + from_text, text + from_image
 
 
 class EnhancerLayer(nn.Module):

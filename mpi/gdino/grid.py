@@ -1,6 +1,7 @@
 """Where the image tokens lie: level after level, finest first, and row by row within a level."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from mpi.gdino.layers import sinusoid
 
 
 class Grid:
-    def __init__(self, size: tuple[int, int], strides: list[int], device: torch.device) -> None:
+    def __init__(self, size: Sequence[int], strides: list[int], device: torch.device) -> None:
         height, width = size
         self.shapes = [(math.ceil(height / s), math.ceil(width / s)) for s in strides]
         self.counts = [h * w for h, w in self.shapes]

@@ -1,13 +1,13 @@
 """Small parts that the enhancer and the decoder share."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mpi.gdino.fast.pieces import in_pieces
+
 Insertions = Mapping[str, Tensor | float]  # p_i by the name of its point; 0 where there is none
-PIECE = 1024  # tokens
 
 
 def sinusoid(x: Tensor, dim: int, temperature: float = 10_000) -> Tensor:
@@ -42,37 +42,8 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(hidden, width)
         self.norm = nn.LayerNorm(width)
 
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x).relu_())
+
     def forward(self, x: Tensor) -> Tensor:
-        parts = [residual(h, self.down(relu(self.up(h)))) for h in pieces(x.flatten(0, 1))]
-        return self.norm(torch.cat(parts)).view_as(x)
-
-
-def pieces(tokens: Tensor) -> tuple[Tensor, ...]:
-    """A CPU is fastest on what fits its cache, and a GPU on everything at once."""
-    return tokens.split(PIECE) if tokens.is_cpu else (tokens,)
-
-
-def residual(x: Tensor, update: Tensor) -> Tensor:
-    """x + update in the precision of x, written over the update to save a tensor."""
-    return update.to(x.dtype).add_(x)
-
-
-def relu(x: Tensor) -> Tensor:
-    return ReLU.apply(x) if x.requires_grad else x.relu_()
-
-
-class ReLU(torch.autograd.Function):
-    """In place. For the backward pass, F.relu keeps 32 bits of each value; this keeps one."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        bits = 1 << torch.arange(8, dtype=torch.uint8, device=x.device)[:, None]
-        positive = x.relu_().bool().view(torch.uint8).view(8, -1)  # a column becomes one byte
-        ctx.mark_dirty(x)
-        ctx.save_for_backward(positive.mul_(bits).sum(0, dtype=torch.uint8), bits)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        packed, bits = ctx.saved_tensors
-        return (packed & bits).clamp_(max=1).view_as(grad).to(grad.dtype).mul_(grad)
+        return self.norm(x + in_pieces(self.mlp, x))  # equals self.mlp(x)

@@ -1,7 +1,7 @@
 """Grounding DINO: the whole forward pass. The lines marked MPI, here and in the enhancer and the
 decoder, are the 26 insertion points.
 
-A batch is tiles of one size with one prompt, so there are no padding masks. There is no dropout.
+A batch is inputs of one shape with one prompt, so there are no padding masks. There is no dropout.
 """
 
 from collections.abc import Sequence
@@ -9,21 +9,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 from transformers import BertConfig, BertModel, BertTokenizer
 
-from mpi.errors import InputError
-from mpi.gdino.config import Config
-from mpi.gdino.decoder import Decoder
+from mpi.gdino.config import LABELS, Config
+from mpi.gdino.decoder import Decoder, Denoising
 from mpi.gdino.enhancer import EnhancerLayer
 from mpi.gdino.grid import Grid
 from mpi.gdino.heads import QuerySelection
 from mpi.gdino.layers import Insertions
 from mpi.gdino.prompt import Prompt, tokenize
 from mpi.gdino.swin import Neck, Swin
-from mpi.loss.denoising import LABELS, Denoising
-from mpi.mhp import POINTS, MHPEncoder
-from mpi.tuning import Tuning
 
 
 class Output(NamedTuple):
@@ -31,8 +26,8 @@ class Output(NamedTuple):
     boxes: Tensor  # (6, B, Q, 4)
     proposal_logits: Tensor  # (B, Q, T): the query selection's
     proposal_boxes: Tensor  # (B, Q, 4)
-    denoised_logits: Tensor  # (6, B, denoising queries, T)
-    denoised_boxes: Tensor  # (6, B, denoising queries, 4)
+    denoised_logits: Tensor  # (6, B, K, T): for the K denoising queries, in training
+    denoised_boxes: Tensor  # (6, B, K, 4)
 
 
 class GroundingDINO(nn.Module):
@@ -59,67 +54,49 @@ class GroundingDINO(nn.Module):
         self.query_embed = nn.Embedding(c.queries, c.width)
         self.label_embed = nn.Embedding(LABELS, c.width)
         self.decoder = Decoder(c)
-        self.mhp: MHPEncoder | None = None
-        self.tuning: Tuning | None = None
 
-    @parametrize.cached()  # LoRA's W + B A is built once, however often a pass uses it
-    def forward(
-        self,
-        pixels: Tensor,
-        prompt: Prompt,
-        p: Insertions | None = None,
-        denoising: Denoising | None = None,
-    ) -> Output:
-        """pixels: normalised (B, 3, H, W). Pass `p` to share one run of the MHP encoder."""
-        B, _, H, W = pixels.shape
-        grid = Grid((H, W), self.config.strides, pixels.device)
-        p = p or self.insertions((H, W), prompt)
-
-        text = prompt.text.expand(B, -1, -1) + p["bert"]  # MPI
-        image = self.neck(self.swin(pixels)) + p["swin"]  # MPI
-
-        where = grid.sine(self.config.width) + self.level_embed(grid.level)
-        for layer in self.enhancer:
-            image, text = layer(image, text, where, grid, prompt, p)
-
-        proposal_logits, proposal_boxes = self.selection(image, text, grid)
-        Q = proposal_boxes.shape[1]
-        query = self.query_embed.weight[:Q].expand(B, -1, -1)  # the r-th best box gets query r
-        boxes, blocked = proposal_boxes.detach(), None
-        if denoising is not None:
-            query = torch.cat([query, denoising.queries(self.label_embed)], dim=1)
-            boxes = torch.cat([boxes, denoising.boxes], dim=1)
-            blocked = torch.where(denoising.blocked(Q), -torch.inf, 0.0)  # one copy for all layers
-
-        logits, boxes = self.decoder(query, boxes, blocked, image, text, grid, p)
-        logits, denoised_logits = logits.tensor_split([Q], dim=2)
-        boxes, denoised_boxes = boxes.tensor_split([Q], dim=2)
-        return Output(
-            logits, boxes, proposal_logits, proposal_boxes, denoised_logits, denoised_boxes
-        )
-
-    def prompt(self, classes: Sequence[str] | None = None) -> Prompt:
-        """Run BERT on the class names. While BERT is frozen, the result serves every image."""
-        if classes is None and self.tuning:
-            classes = self.tuning.classes
-        if isinstance(classes, str) or not classes:
-            raise InputError('give the classes as a list of names, such as ["car", "road sign"]')
-        tokens = tokenize(self.tokenizer, self.tuning.classes if self.tuning else classes)
+    def prompt(self, classes: Sequence[str]) -> Prompt:
+        """Run BERT on the class names. It sees no image, so the result serves them all."""
+        tokens = tokenize(self.tokenizer, classes)
         ids, positions, blocked, class_tokens = (x.to(self.device) for x in tokens)
-        if self.tuning:  # it reads all the words it was tuned on, and reports those asked for
-            class_tokens = class_tokens[self.tuning.labels(classes)]
         # transformers reads a mask of any other type or shape wrongly, sometimes in silence.
         mask = torch.where(blocked, -torch.inf, 0.0)[None, None]
         hidden = self.bert(ids[None], mask, position_ids=positions[None]).last_hidden_state[0]
         return Prompt(self.text_project(hidden).float(), ids, positions, blocked, class_tokens)
 
-    def insertions(self, size: tuple[int, int], prompt: Prompt) -> Insertions:
-        """Every p_i for inputs of this (height, width)."""
-        nothing = dict.fromkeys(POINTS, 0.0)
-        if self.mhp is None:
-            return nothing
-        grid = Grid(size, self.config.strides, self.device)
-        return nothing | self.mhp(len(prompt.ids), *grid.counts)
+    def forward(
+        self, pixels: Tensor, prompt: Prompt, p: Insertions, denoising: Denoising | None = None
+    ) -> Output:
+        """pixels: normalised (B, 3, H, W)."""
+        B, _, H, W = pixels.shape
+        grid = Grid((H, W), self.config.strides, pixels.device)
+
+        # Each word and each place in the image becomes a token.
+        text = prompt.text.expand(B, -1, -1) + p["bert"]  # MPI
+        image = self.neck(self.swin(pixels)) + p["swin"]  # MPI
+
+        # The two kinds of token read each other.
+        where = grid.sine(self.config.width) + self.level_embed(grid.level)  # (S, D)
+        for layer in self.enhancer:
+            image, text = layer(image, text, where, grid, prompt, p)
+
+        # The Q places that are most like a word each propose a box, and start a query.
+        proposal_logits, proposal_boxes = self.selection(image, text, grid)
+        Q = proposal_boxes.shape[1]
+        query = self.query_embed.weight[:Q].expand(B, -1, -1)  # the r-th best box gets query r
+        boxes, mask = proposal_boxes.detach(), None
+        if denoising is not None:
+            query = torch.cat([query, denoising.queries(self.label_embed)], dim=1)
+            boxes = torch.cat([boxes, denoising.boxes], dim=1)
+            mask = torch.where(denoising.blocked(Q), -torch.inf, 0.0)
+
+        # Each query refines its box, and scores it against every word.
+        logits, boxes = self.decoder(query, boxes, mask, image, text, grid, p)
+        logits, denoised_logits = logits.tensor_split([Q], dim=2)
+        boxes, denoised_boxes = boxes.tensor_split([Q], dim=2)
+        return Output(
+            logits, boxes, proposal_logits, proposal_boxes, denoised_logits, denoised_boxes
+        )
 
     @property
     def device(self) -> torch.device:

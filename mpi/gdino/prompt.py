@@ -22,6 +22,12 @@ class Prompt(NamedTuple):
     class_tokens: Tensor  # (C, T): 1 on the tokens that spell each class
 
 
+def listed(classes: Sequence[str]) -> list[str]:
+    if isinstance(classes, str) or not classes:
+        raise InputError('give the classes as a list of names, such as ["car", "road sign"]')
+    return list(classes)
+
+
 def spell(tokenizer: BertTokenizer, name: str) -> tuple[str, ...]:
     text = name.replace("_", " ").lower()
     if "[UNK]" in tokenizer.tokenize(text):  # in ASCII, names in an unknown script stay distinct
@@ -34,7 +40,7 @@ def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
     tokens, owners = ["[CLS]"], [-1]
     spelled: dict[tuple[str, ...], str] = {}
     # As in pretraining, a remark in brackets is left out, unless the name needs it.
-    short = [spell(tokenizer, re.sub(r"\(.*?\)", "", name)) for name in classes]
+    short = [spell(tokenizer, re.sub(r"\(.*?\)", "", name)) for name in listed(classes)]
     counts = Counter(short)
     for label, (name, words) in enumerate(zip(classes, short, strict=True)):
         words = words if words and counts[words] == 1 else spell(tokenizer, name)

@@ -3,14 +3,14 @@
 import torch
 import torch.nn.functional as F
 from timm.layers import PatchEmbed
-from timm.models.swin_transformer import PatchMerging, SwinTransformerBlock
+from timm.models import swin_transformer as timm_swin
 from torch import Tensor, nn
 
 from mpi.gdino.config import Config
 
 
-class Block(SwinTransformerBlock):
-    """Odd blocks always shift their windows, whatever the size of the map."""
+class Block(timm_swin.SwinTransformerBlock):
+    """Self-attention within square windows. Odd blocks shift them, to join their neighbours."""
 
     def __init__(self, width: int, heads: int, window: int, odd: bool) -> None:
         super().__init__(
@@ -24,12 +24,18 @@ class Block(SwinTransformerBlock):
         )
         self.attn.fused_attn = True  # type: ignore[misc]  # torch's kernel, not timm's default
 
-    def _attn(self, x: Tensor) -> Tensor:
-        # The released weights were trained to pad and then shift. timm would shift and then pad,
-        # which puts other tokens in each window and raises no error.
-        _, h, w, _ = x.shape
-        window = self.window_size[0]
-        return super()._attn(F.pad(x, (0, 0, 0, -w % window, 0, -h % window)))[:, :h, :w]
+    def forward(self, x: Tensor) -> Tensor:
+        """x: (B, h, w, channels)."""
+        (_, h, w, _), window, shift = x.shape, self.window_size, self.shift_size
+        # The released weights were trained to pad and then shift. timm's own forward would shift
+        # and then pad, which puts other tokens in each window and raises no error.
+        y = F.pad(self.norm1(x), (0, 0, 0, -w % window[1], 0, -h % window[0]))
+        y = y.roll((-shift[0], -shift[1]), dims=(1, 2))
+        windows = timm_swin.window_partition(y, window).flatten(1, 2)  # (windows, tokens, channels)
+        windows = self.attn(windows, self.get_attn_mask(y))  # the mask parts what the roll joined
+        y = timm_swin.window_reverse(windows, window, *y.shape[1:3]).roll(shift, dims=(1, 2))
+        x = x + y[:, :h, :w]
+        return x + self.mlp(self.norm2(x))
 
 
 class Swin(nn.Module):
@@ -45,7 +51,7 @@ class Swin(nn.Module):
             )
             for i, depth in enumerate(c.swin_depths)
         )
-        self.merges = nn.ModuleList(PatchMerging(width) for width in widths[:-1])
+        self.merges = nn.ModuleList(timm_swin.PatchMerging(width) for width in widths[:-1])
         self.norms = nn.ModuleDict(
             {str(i): nn.LayerNorm(widths[i]) for i in range(c.first_stage, 4)}
         )

@@ -1,4 +1,5 @@
-"""The training loss: Hungarian matching, denoising queries, and three terms for each prediction."""
+"""The training loss. Each query is first told which true box it answers for, if any: by matching,
+or by how a denoising query was made. Then it pays three terms. Start at terms.py."""
 
 from typing import NamedTuple
 
@@ -6,7 +7,7 @@ from torch import Tensor
 
 
 class Target(NamedTuple):
-    """The objects of one tile."""
+    """The objects of one image."""
 
     labels: Tensor  # (N,)
-    boxes: Tensor  # (N, 4): cx, cy, w, h as fractions of the tile
+    boxes: Tensor  # (N, 4): cx, cy, w, h as fractions of the image

@@ -1,6 +1,5 @@
 """Hungarian matching: give each true box the one query that explains it best."""
 
-import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
@@ -15,7 +14,7 @@ def giou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def cost(logits: Tensor, boxes: Tensor, target: Target, class_tokens: Tensor) -> Tensor:
-    """(sets, Q, N): what each query of one tile would pay for answering each true box."""
+    """(sets, Q, N): what each query of one image would pay for answering each true box."""
     p = logits.sigmoid()
     if_yes = -0.25 * (1 - p) ** 2 * torch.log(p + 1e-12)  # each token's focal loss, were it wanted
     if_no = -0.75 * p**2 * torch.log(1 - p + 1e-12)
@@ -26,17 +25,12 @@ def cost(logits: Tensor, boxes: Tensor, target: Target, class_tokens: Tensor) ->
 
 @torch.no_grad()
 def match(logits: Tensor, boxes: Tensor, targets: list[Target], class_tokens: Tensor) -> Tensor:
-    """Match each set of predictions, (sets, B, Q, ...), on its own.
-
-    Returns (3, sets, matches): the tile, the query, and the box's number within the batch.
-    """
+    """(sets, B, Q): the true box that each query answers for, or -1. Each set is matched alone."""
     costs = [cost(logits[:, b], boxes[:, b], t, class_tokens) for b, t in enumerate(targets)]
-    # One copy from the device. A NaN is left for the loss to report.
-    matrix = torch.cat(costs, dim=2).nan_to_num().cpu().numpy()
-    matches, first = [], 0
-    for tile, target in enumerate(targets):
-        own = matrix[:, :, first : first + len(target.labels)]
-        query, box = np.stack([linear_sum_assignment(one_set) for one_set in own], axis=1)
-        matches.append([np.full_like(query, tile), query, first + box])
-        first += len(target.labels)
-    return torch.from_numpy(np.concatenate(matches, axis=2)).to(logits.device)
+    on_cpu = torch.cat(costs, dim=2).nan_to_num().cpu()  # a NaN is left for the loss to report
+    answers = torch.full(logits.shape[:3], -1)
+    for b, of_image in enumerate(on_cpu.split([len(t.labels) for t in targets], dim=2)):
+        for s, matrix in enumerate(of_image):
+            queries, true_boxes = linear_sum_assignment(matrix)
+            answers[s, b, queries] = torch.from_numpy(true_boxes)
+    return answers.to(logits.device)

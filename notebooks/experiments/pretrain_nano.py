@@ -1,4 +1,4 @@
-"""Rebuild mpi/nano.safetensors: a small detector that has seen only large objects.
+"""Rebuild mpi/weights/nano.safetensors: a small detector that has seen only large objects.
 
     python -m notebooks.experiments.pretrain_nano
 
@@ -15,13 +15,13 @@ from torch import nn
 import train
 from mpi.data.scenes import LARGE, write_scenes
 from mpi.data.sprites import SPRITES
-from mpi.files import read_tensors, write_tensors
 from mpi.gdino.config import Config
 from mpi.gdino.deformable import DeformableAttention
 from mpi.gdino.heads import Head
 from mpi.gdino.model import GroundingDINO
-from mpi.sources import NANO
-from mpi.weights import describe
+from mpi.system.files import read_tensors, write_tensors
+from mpi.weights.base import describe
+from mpi.weights.sources import NANO
 
 # Whole words for the nine classes, and single letters (Latin, Greek, Cyrillic) to spell any other.
 WORDS = list(dict.fromkeys(word for name in SPRITES for word in name.split("-")))

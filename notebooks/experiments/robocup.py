@@ -19,7 +19,7 @@ from mpi.data.batches import clip_boxes
 from mpi.data.coco import read_coco
 from mpi.data.images import read_image
 from mpi.data.tiles import Window
-from mpi.files import write_json
+from mpi.system.files import write_json
 from notebooks.experiments import tables
 
 SMALL = 1024  # px², as in the paper's mAP

@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import train
-from mpi import devices
 from mpi.data.coco import read_coco
+from mpi.data.protocol import protocol_for
 from mpi.data.splits import find_files, read_split, without_unused
-from mpi.detection import tiling_for
-from mpi.errors import InputError
-from mpi.evaluation import detect_split
-from mpi.files import read_tensors, write_json
-from mpi.metrics import score
-from mpi.options import Parser, count, method, run_command, train_flags
-from mpi.weights import load
+from mpi.errors import InputError, one_line_errors
+from mpi.methods.table import method_name
+from mpi.results.metrics import score
+from mpi.run.flags import Parser, count, train_flags
+from mpi.run.report import detect_split
+from mpi.system import devices
+from mpi.system.files import read_tensors, write_json
+from mpi.weights.tuned import load
 from notebooks.experiments.table_files import write_table
 
 ZERO_SHOT = "zero-shot"
@@ -76,12 +77,13 @@ class Run:
                 data = read_split(args.data, split, args.seed)
             if self.tuned and not (self.out / "tuned.safetensors").exists():
                 train.train(args, report=False)
-            model = load(args.weights, self.out if self.tuned else None).to(devices.start())
+            model = load(args.weights, self.out if self.tuned else None).to(
+                devices.start(quiet=True)
+            )
             data = without_unused(data, model.tuning.classes) if model.tuning else data
-            tiling = tiling_for(model, args.tile, args.overlap, args.enlarge, args.paper)
-            found = detect_split(model, data, tiling, args, f"{self.out} on {split}")
+            found = detect_split(model, data, args, f"{self.out} on {split}")
             self.out.mkdir(parents=True, exist_ok=True)
-            write_json(path, score(data, found, args.paper))
+            write_json(path, score(data, found, protocol_for(args.paper)))
         return json.loads(path.read_text())
 
     def cost(self) -> dict[str, Any]:
@@ -141,7 +143,7 @@ def write_tables(args: Namespace) -> None:
 
 def row(text: str) -> str:
     name, *flags = text.split()
-    return " ".join([method(name), *flags])
+    return " ".join([method_name(name), *flags])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -158,7 +160,8 @@ def main(argv: list[str] | None = None) -> None:
     args, flags = parser.parse_known_args(argv)
     if len({"val", "test", *(path.stem for path in args.also)}) != 2 + len(args.also):
         parser.error("the files of --also need names that differ, and are not val or test")
-    run_command(write_tables, Namespace(**vars(args), flags=flags))
+    with one_line_errors():
+        write_tables(Namespace(**vars(args), flags=flags))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def pick(boxes: Tensor, scores: Tensor, threshold: float, at_least: int) -> Dete
 def place(found: Detections, window: Window, size: tuple[int, int], tiling: Tiling) -> Detections:
     """Move a tile's boxes onto the image, and leave those that another tile sees better."""
     boxes = found.boxes * window.side + torch.tensor([window.x, window.y] * 2)
-    if tiling.paper:
+    if not tiling.protocol.whole_objects:
         return found._replace(boxes=boxes)
     boxes = clip_boxes_to_image(boxes, (size[1], size[0]))
     return found._replace(boxes=boxes).take(window.answers_for(boxes, size))

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpi.lora import add_hashed_lora, add_lora
 from mpi.mhp import GROUPS
 
 
@@ -42,7 +41,8 @@ class VPT(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """x: (B * windows, N, channels). mask: (windows, N, N), in a shifted block."""
-        bias = self.attn._get_rel_pos_bias()  # (1, heads, N, N)
+        table, index = self.attn.relative_position_bias_table, self.attn.relative_position_index
+        bias = table[index].permute(2, 0, 1).contiguous()[None]  # (1, heads, N, N)
         if mask is not None:
             bias = bias + mask.repeat(len(x) // len(mask), 1, 1)[:, None]
         qkv = self.attn.qkv(torch.cat([x, self.prompts.expand(len(x), -1, -1)], dim=1))
@@ -84,27 +84,23 @@ class Bias(nn.Module):
         }
 
 
-def add_baselines(model: Any, methods: list[str], points: list[str], rank: int) -> None:
-    c = model.config
-    if "lora" in methods:  # first, so that they find only the detector's own weights
-        add_lora(model, rank)
-    if "hashed-lora" in methods:
-        add_hashed_lora(model, rank)
-    if "bias" in methods:  # it takes the MHP encoder's place
-        model.mhp = Bias(points, len(model.prompt().ids), len(c.strides), c.width)
-    if "adapter" in methods:
-        for layer in model.decoder.layers:
-            layer.self_attn = Adapter(layer.self_attn, c.width)
-            layer.ffn.down = Adapter(layer.ffn.down, c.width)
+def add_coop(model: Any) -> None:
+    model.bert = CoOp(model.bert)
 
-    coop, vpt = ({name, f"{name}-dec"} & set(methods) for name in ("coop", "vpt"))
-    if coop:
-        model.bert = CoOp(model.bert)
-    if vpt:
-        for block in (block for stage in model.swin.stages for block in stage):
+
+def add_vpt(model: Any) -> None:
+    for stage in model.swin.stages:
+        for block in stage:
             block.attn = VPT(block.attn)
-    if coop or vpt:  # Table I's counts show that prompt tuning trains these too
-        for part in (model.selection.head, model.decoder.heads, model.label_embed):
-            part.requires_grad_(True)
-    if "coop-dec" in methods or "vpt-dec" in methods:
-        model.decoder.requires_grad_(True)
+
+
+def add_adapters(model: Any) -> None:
+    for layer in model.decoder.layers:
+        layer.self_attn = Adapter(layer.self_attn, model.config.width)
+        layer.ffn.down = Adapter(layer.ffn.down, model.config.width)
+
+
+def add_bias(model: Any) -> None:
+    """It takes the MHP encoder's place."""
+    c = model.config
+    model.mhp = Bias(model.tuning.points, len(model.prompt().ids), len(c.strides), c.width)

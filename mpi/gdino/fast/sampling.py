@@ -1,4 +1,4 @@
-"""Weighted bilinear sampling, the core of deformable attention, as a bag of rows.
+"""A reader can skip this file: `fast_sample` equals `sample` in deformable.py.
 
 A bilinear sample is a weighted sum of four cells, so a head's output is a weighted sum of rows of
 a table: what F.embedding_bag computes, without ever storing the samples.
@@ -11,25 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpi.gdino.fast.table import Table
 from mpi.gdino.grid import Grid
-from mpi.gdino.table import Table
 
-CACHED = 2**18  # samples; with more, a CPU takes the heads one at a time, to stay in its cache
+# In one call. CUDA's kernel for a sample's gradient numbers 32 threads for each sample with an
+# int, so from 2^26 samples it would write out of bounds.
+MAX_SAMPLES = 2**25
 
 
-def sample(
+def fast_sample(
     value: Tensor, grid: Grid, reference: Tensor, offsets: Tensor, weights: Tensor
 ) -> Tensor:
-    """For each query and head, the weighted sum of its samples: (B, Q, D).
-
-    value: (B, S, D). reference: (Q, 2) or (B, Q, 2), from 0 to 1, which gets no gradient.
-    offsets: (B, Q, heads, levels, points, 2), in cells. weights: (B, Q, heads, levels, points).
-    """
-    B, _, heads, _, points = weights.shape
-    n = heads if value.is_cpu and weights.numel() > CACHED else 1
-    table = Table(grid, B, heads // n, points)
-    groups = zip(value.chunk(n, 2), offsets.chunk(n, 2), weights.chunk(n, 2), strict=True)
-    return torch.cat([BilinearBag.apply(table, reference, *group) for group in groups], dim=2)
+    """The reference gets no gradient, and the detector needs none for it."""
+    B, _, heads, levels, points = weights.shape
+    table, queries = Table(grid, B, heads, points), MAX_SAMPLES // (B * heads * levels * points)
+    if weights.numel() <= MAX_SAMPLES:
+        return BilinearBag.apply(table, value, reference, offsets, weights)
+    runs = reference.split(queries, -2), offsets.split(queries, 1), weights.split(queries, 1)
+    return torch.cat([BilinearBag.apply(table, value, *run) for run in zip(*runs, strict=True)], 1)
 
 
 class BilinearBag(torch.autograd.Function):
@@ -37,7 +36,7 @@ class BilinearBag(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, table: Table, reference: Tensor, value: Tensor, offsets: Tensor, weights: Tensor
+        ctx: Any, table: Table, value: Tensor, reference: Tensor, offsets: Tensor, weights: Tensor
     ) -> Tensor:
         cells, (rows, fx, fy) = table.fill(value), table.locate(reference, offsets)
         ctx.table = table
@@ -59,6 +58,7 @@ class BilinearBag(torch.autograd.Function):
         output = outputs[:, None].expand(-1, n).flatten()  # that each sample went to
 
         # The gradient's dot product with each corner's row: a is top left, d bottom right.
+        # This is private, but the public way to it would compute every bag again.
         dot = torch.ops.aten._embedding_bag_per_sample_weights_backward
         a, b, c, d = (
             dot(grad, cells[corner:], rows, outputs * n, output, 0).view_as(fx)
@@ -77,7 +77,7 @@ class BilinearBag(torch.autograd.Function):
         grad_cells = cells.zero_()
         for corner, share in zip(table.corners, shares(*in_order), strict=True):
             grad_cells[corner:].index_add_(0, rows, bag(grad, output, starts, share))
-        return None, None, table.read(grad_cells), grad_offsets, grad_weights
+        return None, table.read(grad_cells), None, grad_offsets, grad_weights
 
 
 def bag(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:

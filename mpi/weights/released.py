@@ -1,4 +1,5 @@
-"""The released checkpoints, in mmdetection's layout or the hub's, as our state dict."""
+"""A reader can skip this file: it equals `load_state_dict`, after renaming each tensor of a
+released checkpoint, in mmdetection's layout or the hub's, as names.txt says."""
 
 import re
 from pathlib import Path
@@ -44,8 +45,12 @@ def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> d
     ours: dict[str, Tensor] = {}
     for name, like in wanted.items():
         theirs = released_name(name, hub, c)
-        if hub and name == "label_embed.weight":  # not in the hub's files: learned queries stand in
-            ours[name] = ours["query_embed.weight"][: len(like)].clone()
+        if name == "label_embed.weight":
+            # The hub's files have no row of it, and one tuned in mmdetection has a row for each
+            # class. Learned queries stand in for the rest.
+            rows = len(state.get(theirs, []))
+            own = like[:0] if hub else take(state, theirs, like.new_empty(rows, c.width))
+            ours[name] = torch.cat([own, ours["query_embed.weight"][rows:]])[: len(like)]
         elif "{}" in theirs:
             parts = [theirs.format(part) for part in ("query", "key", "value")]
             ours[name] = torch.cat([take(state, part, like.chunk(3)[0]) for part in parts])

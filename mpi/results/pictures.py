@@ -12,7 +12,7 @@ from PIL import ImageOps
 from PIL.Image import Image
 from torchvision.ops import nms
 
-from mpi.boxes import Detections
+from mpi.results.boxes import Detections
 
 ZOOMS = 6
 COLOURS = [colormaps["hsv"](0.382 * i % 1) for i in range(128)]  # golden steps keep hues apart

@@ -10,8 +10,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from mpi.errors import InputError, reading
-from mpi.files import read_tensors
+from mpi.errors import InputError, first_line, reading
+from mpi.system.files import read_tensors
 
 NANO = Path(__file__).with_name("nano.safetensors")
 RELEASED = {
@@ -72,7 +72,9 @@ def download(repository: str, file: str, advice: str) -> Path:
     try:
         return Path(hf_hub_download(repository, file))
     except Exception as error:
-        raise InputError(f"cannot get {file} from huggingface.co/{repository}: {advice}") from error
+        source = f"{file} from huggingface.co/{repository}"
+        cause = first_line(error.__cause__ or error)  # the hub's own error only blames the cache
+        raise InputError(f"cannot get {source} ({cause}): {advice}") from error
 
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The image as a table with a row for each cell and head, and the rows that a sample reads.
+"""For sampling.py: the image as a table with a row for each cell and head.
 
 All levels lie on one canvas, one below the other, so a cell's neighbours are the same number of
 rows away everywhere.

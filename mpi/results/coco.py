@@ -1,7 +1,6 @@
-"""Running a detector over a labelled split, and COCO's results file."""
+"""COCO's results file: one row for each detection."""
 
 import json
-from argparse import Namespace
 from array import array
 from collections import defaultdict
 from pathlib import Path
@@ -9,45 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torchvision.ops import box_convert
-from tqdm import tqdm
 
-from mpi import devices
-from mpi.boxes import Detections
-from mpi.data.coco import Dataset, Photo, key
-from mpi.data.images import prefetch, read_image
-from mpi.data.tiles import Tiling
-from mpi.detection import detect_all
+from mpi.data.coco import Dataset, key
 from mpi.errors import InputError, reading
-from mpi.files import replacing
-from mpi.gdino.model import GroundingDINO
-
-
-def detect_split(
-    model: GroundingDINO, data: Dataset, tiling: Tiling, args: Namespace, title: str
-) -> list[Detections]:
-    """Detections for each photo, down to the low scores that average precision needs."""
-
-    def read(photo: Photo) -> Image:
-        image = read_image(photo.path)
-        return tiling.hide_ignored(image, photo) if tiling.paper else image
-
-    share = data.photos[devices.RANK :: devices.WORLD]
-    # Beyond a tile's 100 best, keep whatever is plausible, so that a crowd is not cut short.
-    threshold = torch.inf if tiling.paper else 0.2
-    images = prefetch(read, share, args.workers)
-    results = detect_all(model, images, data.classes, tiling, threshold, 100, args.micro_batch)
-    with devices.autocast(model.device, args.precision):
-        found = list(tqdm(results, title, len(share), unit="image", disable=devices.RANK > 0))
-    shares = devices.gather(found)
-    found = [shares[i % devices.WORLD][i // devices.WORLD] for i in range(len(data.photos))]
-    if tiling.paper:  # SODA-D's tiler skips an image that has no annotation
-        found = [
-            d if len(p.boxes) else d.take(d.scores < 0)
-            for d, p in zip(found, data.photos, strict=True)
-        ]
-    return found
+from mpi.results.boxes import Detections
+from mpi.system.files import replacing
 
 
 def write_results(
@@ -59,16 +25,10 @@ def write_results(
         separator = b""
         for image_id, (boxes, scores, labels) in zip(image_ids, found, strict=True):
             boxes = box_convert(boxes.double(), "xyxy", "xywh").round(decimals=4)
+            ids = [category_ids[label] for label in labels.tolist()]
             rows = [
-                {
-                    "image_id": image_id,
-                    "category_id": category_ids[label],
-                    "bbox": box,
-                    "score": score,
-                }
-                for box, score, label in zip(
-                    boxes.tolist(), scores.tolist(), labels.tolist(), strict=True
-                )
+                {"image_id": image_id, "category_id": id, "bbox": box, "score": score}
+                for id, box, score in zip(ids, boxes.tolist(), scores.tolist(), strict=True)
             ]
             if rows:
                 file.write(separator + json.dumps(rows)[1:-1].encode())

@@ -3,13 +3,14 @@
 Both change a weight, not its layer's output, because fusion uses its weights bare.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from mpi.gdino.model import GroundingDINO
-from mpi.mhp import MHPEncoder
+from mpi.mhp import POINTS, MHPEncoder
 
 
 class LoRA(nn.Module):
@@ -51,23 +52,29 @@ def default_rank(method: str, width: int) -> int:
 
 
 def matrices(model: nn.Module, *parts: str) -> list[tuple[nn.Module, str, nn.Parameter]]:
-    """Each weight matrix or kernel in these parts, with its layer and its name there."""
+    """Each frozen weight matrix or kernel in these parts, with its layer and its name there."""
     found = []
     for name, W in sorted(model.named_parameters()):
-        if name.startswith(parts) and name.endswith("weight") and W.dim() > 1:
+        if (
+            name.startswith(parts)
+            and name.endswith("weight")
+            and W.dim() > 1
+            and not W.requires_grad
+        ):
             layer, _, weight = name.rpartition(".")
             found.append((model.get_submodule(layer), weight, W))
     return found
 
 
-def add_lora(model: GroundingDINO, rank: int) -> None:
+def add_lora(model: Any) -> None:
     for layer, weight, W in matrices(model, "enhancer", "decoder.layers"):
-        register_parametrization(layer, weight, LoRA(W, rank))
+        register_parametrization(layer, weight, LoRA(W, model.tuning.rank))
 
 
-def add_hashed_lora(model: GroundingDINO, rank: int) -> None:
-    budget = sum(x.numel() for x in MHPEncoder(width=model.config.width).parameters())
+def add_hashed_lora(model: Any) -> None:
+    paper = MHPEncoder(12, POINTS[:26], model.config.width)  # a 27th point must not change the pool
+    budget = sum(x.numel() for x in paper.parameters())
     model.pool = pool = nn.Parameter(torch.zeros(budget, device=model.device))
     rng = np.random.RandomState(0)  # NumPy never changes this stream, so files hold only the pool
     for layer, weight, W in matrices(model, "swin", "neck", "enhancer", "selection", "decoder"):
-        register_parametrization(layer, weight, HashedLoRA(W, rank, pool, rng))
+        register_parametrization(layer, weight, HashedLoRA(W, model.tuning.rank, pool, rng))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mpi.data.tiles import Tiling
 from mpi.errors import InputError
+from mpi.gdino.prompt import listed
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Tuning:
 
     def labels(self, classes: Sequence[str]) -> list[int]:
         """Where these classes stand among the tuned ones."""
-        for name in classes:
+        for name in listed(classes):
             if name not in self.classes:
                 raise InputError(
                     f"class {name!r} is not among the tuned ones ({', '.join(self.classes)}): "

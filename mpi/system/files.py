@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mpi.errors import InputError, reading
 
-FORMAT = 1
+FORMAT = 2  # in format 1, a run's state does not say where its data and weights are
 
 
 @contextmanager
@@ -54,15 +54,17 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
 
 
+def default_folder(name: str, resume: bool = False) -> Path:
+    """The next of runs/NAME, runs/NAME-2, ...; to resume, the last of them."""
+    pattern = rf"{re.escape(name)}(?:-(\d+))?"
+    taken = [re.fullmatch(pattern, folder.name) for folder in Path("runs").glob("*")]
+    last = max((int(match[1] or 1) for match in taken if match), default=0)
+    number = last if resume else last + 1
+    return Path("runs", f"{name}-{number}" if number > 1 else name)
+
+
 def output_folder(out: Path | None, name: str, resume: bool = False) -> Path:
-    """By default the next of runs/NAME, runs/NAME-2, ...; to resume, the last of them."""
-    if out is None:
-        taken = (
-            re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", x.name) for x in Path("runs").glob("*")
-        )
-        last = max((int(match[1] or 1) for match in taken if match), default=0)
-        number = last if resume else last + 1
-        out = Path("runs", f"{name}-{number}" if number > 1 else name)
+    out = out or default_folder(name)
     if not out.exists():
         out.mkdir(parents=True)
         atexit.register(remove_if_empty, out.resolve())  # a mistyped flag should leave no trace

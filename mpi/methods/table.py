@@ -1,0 +1,59 @@
+"""Every tuning method. A new one is one more entry in METHODS."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mpi.errors import InputError
+from mpi.methods.baselines import add_adapters, add_bias, add_coop, add_vpt
+from mpi.methods.lora import add_hashed_lora, add_lora
+from mpi.mhp import MHPEncoder
+
+
+class Method(NamedTuple):
+    rate: float  # the best on nano, which is 64 wide: see docs/results.md
+    add: Callable[[Any], None] | None = None  # gives the frozen model new, trainable parts
+    unfreeze: str | None = None  # a regular expression that finds the names of parameters to train
+    wide_rate: float | None = None  # for the released models, in place of a guess from `rate`
+
+
+def add_mpi(model: Any) -> None:
+    model.mhp = MHPEncoder(model.tuning.heads, model.tuning.points, model.config.width)
+
+
+# Table I's counts show that prompt tuning trains these too.
+HEADS = r"^selection\.head|^decoder\.heads|^label_embed"
+METHODS = {
+    "mpi": Method(2e-2, add_mpi),
+    "bias": Method(8e-2, add_bias),
+    "coop": Method(5e-3, add_coop, unfreeze=HEADS),
+    "coop-dec": Method(1.25e-3, add_coop, unfreeze=f"{HEADS}|^decoder"),
+    "vpt": Method(5e-3, add_vpt, unfreeze=HEADS),
+    "vpt-dec": Method(1.25e-3, add_vpt, unfreeze=f"{HEADS}|^decoder"),
+    "adapter": Method(2e-2, add_adapters),
+    "lora": Method(2e-2, add_lora),
+    "hashed-lora": Method(2e-2, add_hashed_lora),
+    "full": Method(1.25e-3, unfreeze=".", wide_rate=1e-4),  # the paper's: more could wreck BERT
+}
+
+
+def method_name(text: str) -> str:
+    """Checked, and in one order, so that lora+mpi and mpi+lora are the same run."""
+    chosen = {name.strip() for name in text.lower().split("+")}
+    if not chosen <= set(METHODS):
+        raise InputError(f"method {text} is none of {', '.join(METHODS)}, or several joined by +")
+    if "full" in chosen and len(chosen) > 1:
+        raise InputError("full already trains everything, so it combines with nothing")
+    for one, other in [("mpi", "bias"), ("lora", "hashed-lora")]:
+        if {one, other} <= chosen:
+            raise InputError(f"{one} and {other} go in the same places: choose one")
+    return "+".join(name for name in METHODS if name in chosen)
+
+
+def methods_in(text: str) -> list[Method]:
+    return [METHODS[name] for name in method_name(text).split("+")]
+
+
+def default_rate(method: str, width: int) -> float:
+    """Adam moves a layer's output in proportion to its width, so a wide model needs less."""
+    methods = methods_in(method)
+    return min(m.wide_rate if m.wide_rate and width > 64 else m.rate * 64 / width for m in methods)

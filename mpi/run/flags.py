@@ -1,0 +1,165 @@
+"""The flags of train.py and eval.py. Parsing needs no torch, so mistakes are answered at once."""
+
+import math
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+PAPER = {"lr": 1e-4, "batch_size": 16, "epochs": 12, "tile": 800, "overlap": 150, "enlarge": 1.5}
+DEMO: dict[str, Any] = {"weights": "nano", "batch_size": 8, "epochs": 3}
+METHOD_HELP = """mpi (default), bias, coop, coop-dec, vpt, vpt-dec, adapter, lora, hashed-lora or
+full; join several as mpi+lora"""
+POINTS_HELP = (
+    "all (default), input, enhancer, decoder, text, image, or names such as decoder.0.text"
+)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text} is not a whole number")
+    return int(text)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ArgumentTypeError(f"{text} is not above 0")
+    return float(text)
+
+
+def count(text: str) -> int:
+    positive(text)
+    return whole(text)
+
+
+def names(text: str) -> list[str]:
+    listed = list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+    if not listed:
+        raise ArgumentTypeError("give at least one name")
+    return listed
+
+
+def flag(kind: Any, metavar: str | None, help: str, default: Any = None, **more: Any) -> Any:
+    """A field that is also a flag. `kind` turns the flag's text into the field's value."""
+    return field(default=default, metadata={"type": kind, "metavar": metavar, "help": help, **more})
+
+
+def switch(help: str) -> Any:
+    return field(default=False, metadata={"action": "store_true", "help": help})
+
+
+@dataclass(frozen=True)
+class Flags:
+    data: Path | None = flag(Path, "DIR", "a COCO-format export; its splits are found")
+    annotations: Path | None = flag(Path, "FILE", "one COCO file, with --images")
+    weights: str | None = flag(
+        str, "NAME", "tiny (default), base, large, nano, path, URL or hub id"
+    )
+    tile: int | None = flag(count, "PX", "a tile's side (default 800; 128 for nano)")
+    overlap: int | None = flag(whole, "PX", "between tiles (default 150; 32 for nano)")
+    enlarge: float | None = flag(positive, "FACTOR", "resize each tile by this (default 1)")
+    paper: bool = switch("the paper's recipe and SODA-D's protocol")
+    precision: str | None = flag(
+        str, None, "default: bf16 if the GPU has it", choices=["fp32", "bf16"]
+    )
+    micro_batch: int | None = flag(count, "TILES", "tiles per forward pass; sets memory")
+    workers: int = flag(count, "N", "threads that read images (default 8)", 8)
+    out: Path | None = flag(Path, "DIR", "default: a new folder under runs/")
+
+
+@dataclass(frozen=True)
+class TrainFlags(Flags):
+    """Tune Grounding DINO. With no data, run the demo on generated streets."""
+
+    images: Path | None = flag(Path, "DIR", "the folder that file names start from")
+    val_annotations: Path | None = flag(Path, "FILE", "default: hold out a fifth")
+    method: str = flag(str, "NAME", METHOD_HELP, "mpi")
+    heads: int = flag(count, "M", "tiny MLPs (default 12)", 12)
+    points: Sequence[str] = flag(names, "NAMES", POINTS_HELP, ("all",))
+    rank: int | None = flag(
+        count, "R", "of lora (default 3), or hashed-lora (12); a third for nano"
+    )
+    epochs: int = flag(count, "N", "default 12", 12)
+    max_steps: int | None = flag(count, "N", "train for this many steps, in place of --epochs")
+    batch_size: int = flag(count, "TILES", "per step (default 16)", 16)
+    lr: float | None = flag(positive, "RATE", "the first step's (default: by method and model)")
+    seed: int = flag(whole, "N", "of all that is random (default 0)", 0)
+    resume: bool = switch("continue the run in --out, with the flags that it had")
+
+    @property
+    def name(self) -> str:
+        """Of the run's folder, unless --out gives one."""
+        return self.method if self.data or self.annotations else "demo"
+
+
+@dataclass(frozen=True)
+class EvalFlags(Flags):
+    """Score a detector on labelled images, or detect and draw on any images."""
+
+    images: Sequence[Path] = flag(Path, "PATH", "image files or folders", (), nargs="+")
+    split: str = flag(str, None, "of --data (default val)", "val", choices=["train", "val", "test"])
+    tuned: Path | None = flag(Path, "RUN", "a tuned file or its folder (default: zero-shot)")
+    classes: list[str] | None = flag(
+        names, "NAMES", 'to find in unlabelled images: "car,road sign"'
+    )
+    threshold: float = flag(positive, "SCORE", "least score to draw (default 0.3)", 0.3)
+    detections: Path | None = flag(Path, "FILE", "score these COCO results, with no model")
+    subset: int | None = flag(count, "N", "score only N images, chosen by --seed")
+    seed: int = flag(whole, "N", "of --subset, and of a zero-shot held-out split", 0)
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+def parse(kind: type[Flags], argv: list[str] | None) -> tuple[dict[str, Any], Parser]:
+    """Only the flags that were given, and those that --paper stands for."""
+    parser = Parser(description=kind.__doc__, allow_abbrev=False, argument_default=SUPPRESS)
+    for f in fields(kind):
+        parser.add_argument(f"--{f.name.replace('_', '-')}", **f.metadata)
+    given = vars(parser.parse_args(argv))
+    if "data" in given and "annotations" in given:
+        parser.error("give --data or --annotations, not both")
+    for name, value in PAPER.items():
+        if "paper" in given and hasattr(kind, name) and given.setdefault(name, value) != value:
+            parser.error(f"--paper sets --{name.replace('_', '-')} to {value}")
+    return given, parser
+
+
+def train_flags(argv: list[str] | None) -> TrainFlags:
+    given, parser = parse(TrainFlags, argv)
+    # These import torch, so they wait until the flags are known to be well formed.
+    from mpi.methods.table import method_name
+    from mpi.run.checkpoints import stored_flags
+    from mpi.system.files import default_folder
+
+    if "method" in given:
+        given["method"] = method_name(given["method"])
+    if "resume" in given and "out" not in given:
+        given["out"] = default_folder(TrainFlags(**given).name, resume=True)
+    stored = stored_flags(given["out"], given) if "resume" in given else {}
+    f = TrainFlags(**stored | given)
+    if bool(f.annotations) != bool(f.images) or (f.val_annotations and not f.images):
+        parser.error("--annotations and --images go together, and --val-annotations needs both")
+    if "rank" in given and "lora" not in f.method:
+        parser.error("--rank is for --method lora or hashed-lora")
+    return replace(f, **DEMO | stored | given) if f.name == "demo" else f
+
+
+def eval_flags(argv: list[str] | None) -> EvalFlags:
+    given, parser = parse(EvalFlags, argv)
+    f = EvalFlags(**given)
+    labelled = f.data or f.annotations
+    if labelled and f.classes:
+        parser.error("--classes is for unlabelled images; labels bring their own classes")
+    if f.annotations and not f.detections and len(f.images) != 1:
+        parser.error("--annotations needs one folder as --images, or --detections")
+    if f.data and f.images:
+        parser.error("--data finds its own images; --images goes with --annotations")
+    if not labelled and (f.detections or not (f.images and (f.classes or f.tuned))):
+        parser.error("give --data or --annotations, or --images with --classes or --tuned")
+    if f.detections and (f.tuned or f.weights):
+        parser.error("--detections scores a file, so it takes no --weights or --tuned")
+    return f

@@ -1,0 +1,1 @@
+"""Weights on disk: finding them, loading them, and saving what was tuned."""

@@ -1,0 +1,142 @@
+"""The page "Change the code", from its own code blocks."""
+
+import ast
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from helpers import CLASSES, ROOT, close, evaluate, read_json, train, train_only, wake
+
+import mpi
+from mpi.methods.table import METHODS, Method
+from mpi.run.run import Run
+from mpi.system.files import read_tensors
+
+PAGE = (ROOT / "docs/change-the-code.md").read_text()
+PLUS, NAME, METHOD = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
+LOOP, FEATURES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+def side(diff, sign):
+    return "\n".join(line[1:] for line in diff.splitlines() if line[0] == sign)
+
+
+def test_a_27th_point_is_trained_by_default(scenes, run, tmp_path):
+    shutil.copytree(ROOT / "mpi", tmp_path / "mpi")
+    shutil.copy(ROOT / "train.py", tmp_path)
+    for diff, file in [(PLUS, tmp_path / "mpi/gdino/model.py"), (NAME, tmp_path / "mpi/mhp.py")]:
+        file.write_text(file.read_text().replace(side(diff, "-"), side(diff, "+")))
+    program = (
+        "import sys, mpi, train\n"
+        "flags = ['--data', sys.argv[1], *'--weights nano --max-steps 2 --out out'.split()]\n"
+        "train.train(train.train_flags(flags), report=False)\n"
+        "print(len(mpi.load(tuned='out').mhp.points), len(mpi.load(tuned=sys.argv[2]).mhp.points))"
+    )
+    said = subprocess.check_output([sys.executable, "-c", program, scenes, run], cwd=tmp_path)
+    assert said.split()[-2:] == [b"27", b"26"]
+    assert read_tensors(tmp_path / "out/state.safetensors")[0]["mhp.mixer/exp_avg"][26].all()
+
+
+@pytest.mark.parametrize(
+    ("points", "error", "odd"),
+    [(mpi.POINTS[:-1], KeyError, mpi.POINTS[-1]), ((*mpi.POINTS, "more"), RuntimeError, "more")],
+)
+def test_half_a_point_is_an_error(scenes, tmp_path, monkeypatch, points, error, odd):
+    for module in ("mpi.mhp", "mpi.methods.tunable"):
+        monkeypatch.setattr(f"{module}.POINTS", points)
+    monkeypatch.setitem(mpi.mhp.GROUPS, "all", points)
+    monkeypatch.setitem(mpi.mhp.GROUPS, "image", set(points) - set(mpi.mhp.GROUPS["text"]))
+    with pytest.raises(error, match=odd):
+        train(data=scenes, weights="nano", batch_size=1, out=tmp_path)
+
+
+def test_a_new_method_trains_saves_reloads_and_resumes(scenes, tmp_path, nano, monkeypatch):
+    [(name, method)] = eval(side(METHOD, "+").split("=", 1)[1] + "}", {"Method": Method}).items()
+    monkeypatch.setitem(METHODS, name, method)
+    flags = {"data": scenes, "weights": "nano", "method": name, "max_steps": 3, "batch_size": 2}
+    train_only(**flags, out=tmp_path / "whole")
+    with (
+        mock.patch.object(Run, "record", lambda *_, **__: signal.raise_signal(signal.SIGINT)),
+        pytest.raises(SystemExit, match="after step 1"),
+    ):
+        train_only(**flags, out=tmp_path / "stopped")
+    train_only("--resume", out=tmp_path / "stopped")
+
+    whole, resumed = (mpi.load(tuned=tmp_path / x).state_dict() for x in ("whole", "stopped"))
+    torch.testing.assert_close(whole, resumed, rtol=0, atol=0)
+    moved = {name for name, x in nano.state_dict().items() if not torch.equal(x, whole[name])}
+    assert len(moved) == 2 * (6 * 6 + 6 * 4 + 1) and all("norm" in name for name in moved)
+
+
+def test_a_plain_loop_gives_a_file_that_eval_takes(scenes, run, tmp_path, monkeypatch, no_pictures):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(scenes, "my-export")
+    exec(LOOP, {})
+    evaluate(data="my-export", tuned="runs/mine", out="scored")
+    zero_shot = read_json(run / "metrics.json")["zero_shot"]["mAP"]
+    assert 10 < read_json(tmp_path / "scored/metrics.json")["mAP"] != zero_shot
+    assert len(LOOP.split("\n\n")[-1].splitlines()) <= 15
+
+
+def test_features_and_a_p_of_some_points():
+    exec(FEATURES, names := {})
+    model, pixels, prompt, h = (names[name] for name in ("model", "pixels", "prompt", "h"))
+    assert list(h) == ["swin", "decoder.0.text"] and h["decoder.0.text"].shape == (1, 6, 64)
+    assert torch.equal(h["swin"], model.neck(model.swin(pixels)))
+    assert not torch.allclose(names["out"].logits, model(pixels, prompt).logits, atol=0.1)
+    with pytest.raises(KeyError, match="enhancer.6.text"):
+        model(pixels, prompt, {"enhancer.6.text": 1.0})
+
+
+def test_features_follow_the_tuned_points_before_them(nano):
+    pixels = torch.randn(1, 3, 96, 96)
+    before = nano.features(pixels, nano.prompt(CLASSES))
+    mpi.adapt(nano, CLASSES, points=["swin"])
+    wake(nano.mhp, 0.5)
+    after = nano.features(pixels, nano.prompt())
+    assert tuple(after) == mpi.POINTS
+    close(after["swin"], before["swin"], 0)
+    assert (after["enhancer.0.image"] - before["enhancer.0.image"]).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["mpi.gdino.enhancer.Fusion.__init__", "mpi.mhp.tiny_mlp", "mpi.gdino.heads.Head.boxes"],
+)
+def test_a_bug_in_the_code_keeps_its_traceback(scenes, run, tmp_path, where):
+    with mock.patch(where, side_effect=NameError("widht")), pytest.raises(NameError):
+        evaluate(data=scenes, tuned=run, out=tmp_path)
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_one_way():
+    order = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", PAGE, re.MULTILINE)
+    assert set(order) == {x.stem for x in (ROOT / "mpi").glob("[a-z]*")}
+    for file in set((ROOT / "mpi").rglob("*.py")) - {ROOT / "mpi/__init__.py"}:
+        part = file.relative_to(ROOT / "mpi").parts[0].removesuffix(".py")
+        for name in imports_of(file):
+            assert "Namespace" not in name, file
+            if name.split(".")[0] == "mpi":
+                assert order.index(name.split(".")[1]) <= order.index(part), (file, name)
+
+
+def test_the_data_imports_no_model():
+    names = {name for file in (ROOT / "mpi/data").glob("*.py") for name in imports_of(file)}
+    others = {name for name in names if re.match(r"mpi\.(?!data|errors|system)", name)}
+    assert others == {"mpi.loss.Target"}
+    assert not any(name.startswith("mpi") for name in imports_of(ROOT / "mpi/loss/__init__.py"))
+    system = [name for file in (ROOT / "mpi/system").glob("*.py") for name in imports_of(file)]
+    assert not any(re.match(r"mpi\.(?!errors)", name) for name in system)
