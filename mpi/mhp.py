@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpi.errors import InputError
+from mpi.gdino.fast.pieces import in_pieces
 from mpi.gdino.layers import sinusoid
 
 POINTS = (  # a point is on the image's tokens unless it is "bert" or ends in "text"
@@ -80,6 +81,11 @@ class MHPEncoder(nn.Module):
     def embed(self, points: list[str], L: int) -> dict[str, Tensor]:
         A = self.mixer[[self.points.index(point) for point in points]]  # (points, M)
         e = sinusoid(torch.arange(L, device=A.device), self.dim)  # Eq. (2): (L, D)
-        heads = torch.stack([mlp(e) for mlp in self.heads])  # (M, L, width)
-        p = A @ heads.flatten(1)  # Eq. (3): p_i is the sum over j of A_ij heads[j]
-        return dict(zip(points, p.unflatten(1, (L, -1)), strict=True))
+
+        def mix(e: Tensor) -> Tensor:
+            heads = torch.stack([mlp(e) for mlp in self.heads])  # (M, L, width)
+            p = A @ heads.flatten(1)  # Eq. (3): p_i is the sum over j of A_ij heads[j]
+            return p.unflatten(1, heads.shape[1:]).transpose(0, 1)  # (L, points, width)
+
+        p = in_pieces(mix, e)  # equals mix(e)
+        return dict(zip(points, p.unbind(1), strict=True))

@@ -17,6 +17,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -50,15 +51,14 @@ def prepare(side, task, folder, args):
     boxes = [torch.rand(n, 4) * torch.tensor([1, 1, 0.03, 0.03]) + 0.005 for n in (2, 4, 5, 9)]
     targets = [Target(torch.randint(len(classes), [len(b)]), b) for b in boxes]
     ids = prompt.ids.expand(args.micro_batch, -1)
-    mpi.adapt(model, classes)
+    with mock.patch("mpi.weights.tuned.fingerprint"):  # it would page our weights into the peer
+        mpi.adapt(model, classes)
     optimizer = torch.optim.AdamW(wake(model.mhp, 0.001).parameters(), 1e-4)
     peer = None
-    if side == "peer":  # it keeps our MHP encoder, and none of our detector's weights
-        peer, prompt = Peer(folder, args.swin), model.prompt()
+    if side == "peer":  # it gets our MHP encoder, but never reads our detector's weights
+        peer = Peer(folder, args.swin)
         peer.model.to(device)
         model.prompt = lambda: prompt
-        del model.bert, model.decoder
-        model.swin = model.enhancer = torch.nn.Identity()
 
     @torch.no_grad()
     def infer():

@@ -100,6 +100,7 @@ def backward(model, batch, micro_batch, precision="fp32", forward=None):
             loss = loss_terms(out, targets, prompt.class_tokens, denoising, batch.targets).sum()
             loss.backward()
             losses.append(loss.detach())
+            del out, loss
     return sum(losses)
 
 
