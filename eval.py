@@ -47,9 +47,10 @@ def evaluate(f: EvalFlags) -> None:
 
 
 def detect_and_draw(f: EvalFlags) -> None:
-    from mpi.data.images import find_images, prefetch, read_image
+    from mpi.data.images import affordable, find_images, image_size, prefetch, read_image
+    from mpi.methods.tiling import tiling_for
     from mpi.results.coco import write_results
-    from mpi.results.detection import detect_all, tiling_for
+    from mpi.results.detection import find_objects
     from mpi.results.pictures import draw_detections
     from mpi.system import devices
     from mpi.system.files import output_folder
@@ -59,11 +60,13 @@ def detect_and_draw(f: EvalFlags) -> None:
     out = devices.on_first(lambda: output_folder(f.out, "detect"))
     model = mpi.load(f.weights, f.tuned).to(device)
     classes = f.classes or model.tuning.classes
-    tiling = tiling_for(model, f.tile, f.overlap, f.enlarge, f.paper)
+    tiling = tiling_for(model, None, f.tile, f.overlap, f.enlarge, f.paper)
 
     numbered = devices.share(list(enumerate(paths, 1)))
-    images = prefetch(read_image, [path for _, path in numbered], f.workers)
-    results = detect_all(model, images, classes, tiling, f.threshold, 0, f.micro_batch, f.precision)
+    workers = affordable(f.workers, map(image_size, paths))
+    images = prefetch(read_image, [path for _, path in numbered], workers)
+    effort = {"micro_batch": f.micro_batch, "precision": f.precision}
+    results = find_objects(model, images, classes, tiling, f.threshold, **effort)
     found = []
     for (number, path), objects in zip(numbered, results, strict=True):
         picture = out / f"{number}-{path.stem[:50]}.png"

@@ -14,7 +14,7 @@ def train(f: TrainFlags, report: bool = True) -> None:
     from mpi.data.batches import Batches
     from mpi.loss.terms import loss_terms
     from mpi.methods.table import default_rate
-    from mpi.results.detection import tiling_for
+    from mpi.methods.tiling import tiling_for
     from mpi.run.run import Run
     from mpi.run.step import parts, shared_inputs
 
@@ -24,7 +24,7 @@ def train(f: TrainFlags, report: bool = True) -> None:
     # Load the detector, freeze it, and insert what the method trains: for MPI, an MHP encoder.
     torch.manual_seed(f.seed)
     model = mpi.load(f.weights)
-    tiling = tiling_for(model, f.tile, f.overlap, f.enlarge, f.paper)
+    tiling = tiling_for(model, data, f.tile, f.overlap, f.enlarge, f.paper, run.tiling)
     mpi.adapt(model, data.classes, f.method, f.heads, f.points, f.rank, tiling, f.seed)
     parameters = list(model.to(run.device).trained().values())
 
@@ -45,6 +45,7 @@ def train(f: TrainFlags, report: bool = True) -> None:
                 loss = loss_terms(out, targets, prompt.class_tokens, denoising, batch.targets).sum()
                 loss.backward()
                 losses.append(loss.detach())
+                del out, loss  # or their graph would lie about while the next is built
         run.add_up(losses)
         torch.nn.utils.clip_grad_norm_(parameters, 0.1)
         optimizer.step()

@@ -38,12 +38,22 @@ def pixels_of(data: Dataset) -> Tensor:
 
 
 def load_tuned(weights: str) -> Tunable:
-    """nano's tuned file is the demo's result. Other weights run that demo first, once."""
+    """Tuned on the demo's streets at their own scale. Weights other than nano are tuned first."""
     if weights == "nano":
         return mpi.load(tuned=HERE / "tuned.safetensors")
     run = HERE / "runs" / Path(weights).name
     if not (run / "tuned.safetensors").exists():
-        flags = ["--weights", weights, "--tile", str(SIZE), "--out", str(run), "--resume"]
+        flags = [
+            "--weights",
+            weights,
+            "--tile",
+            str(SIZE),
+            "--epochs",
+            "3",
+            "--out",
+            str(run),
+            "--resume",
+        ]
         subprocess.run([sys.executable, HERE.parent / "train.py", *flags], check=True)
     return mpi.load(tuned=run)
 
@@ -57,7 +67,7 @@ def find(model: Tunable, data: Dataset, p: Insertions | None = None) -> list[Det
         scores = class_scores(out.logits[-1], prompt.class_tokens)
         for scene in zip(out.boxes[-1], scores, strict=True):
             best = pick(*scene, threshold=1, at_least=100)
-            found.append(merge([[best._replace(boxes=SIZE * best.boxes)]]))
+            found.append(merge([best._replace(boxes=SIZE * best.boxes)]))
     return found
 
 

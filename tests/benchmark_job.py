@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import groupby
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -20,9 +19,11 @@ import torch
 from benchmark import hardware, peak_gigabytes
 from helpers import CLASSES, ROOT
 from PIL import Image
+from torchvision.ops import box_convert
 
 from mpi.data.batches import Batches
 from mpi.data.coco import read_coco
+from mpi.data.protocol import protocol_for
 from mpi.data.tiles import Tiling
 from mpi.results.boxes import merge, pick, place
 from mpi.results.coco import write_results
@@ -73,19 +74,15 @@ def tiles_per_second(data, tiling, workers):
 
 def detect_at_random(photo, tiling):
     """100 boxes a tile, of which three lie on each true box that the tile holds."""
-    passes = []
-    for _, windows in groupby(tiling.windows(*SIZE), key=lambda window: window.side):
-        passes.append([])
-        for w in windows:
-            true = (torch.tensor(photo.boxes).float() - torch.tensor([w.x, w.y] * 2)) / w.side
-            true = true[((true > 0) & (true < 1)).all(1)].repeat(3, 1)[:100]
-            boxes = torch.rand(100, 4) * torch.tensor([1, 1, 0.04, 0.04]) + 0.005
-            boxes[: len(true)] = torch.cat(
-                [(true[:, :2] + true[:, 2:]) / 2, true[:, 2:] - true[:, :2]], 1
-            )
-            found = pick(boxes + 0.001 * torch.randn(100, 4), torch.rand(100, 9), 2, 100)
-            passes[-1].append(place(found, w, SIZE, tiling))
-    return merge(passes)
+    tiles = []
+    for w in tiling.windows(*SIZE):
+        true = (torch.tensor(photo.boxes).float() - torch.tensor([w.x, w.y] * 2)) / w.width
+        true = true[((true > 0) & (true < 1)).all(1)].repeat(3, 1)[:100]
+        boxes = torch.rand(100, 4) * torch.tensor([1, 1, 0.04, 0.04]) + 0.005
+        boxes[: len(true)] = box_convert(true, "xyxy", "cxcywh")
+        found = pick(boxes + 0.001 * torch.randn(100, 4), torch.rand(100, 9), 2, 100)
+        tiles.append(place(found, w, SIZE, tiling.protocol))
+    return merge(tiles)
 
 
 if __name__ == "__main__":
@@ -94,7 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--weights", default="nano", help="for train.py")
     parser.add_argument("--paper", action="store_true", help="SODA-D's tiles, merging and scoring")
     args = parser.parse_args()
-    tiling = Tiling(800, 150, 1.5, True) if args.paper else Tiling(800, 150)
+    tiling = Tiling((800, 800), 150, 1.5 if args.paper else 1, protocol=protocol_for(args.paper))
     print(hardware())
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

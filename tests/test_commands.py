@@ -24,7 +24,10 @@ from helpers import (
 )
 from PIL import Image
 
+import mpi
 from mpi.data.images import read_image
+from mpi.data.protocol import SODA_D
+from mpi.data.tiles import Tiling
 from mpi.system.files import read_tensors
 
 METRICS = {"mAP", "mAP50", "mAP75", "mAP_eS", "mAP_rS", "mAP_gS", "mAP_N", "coco_mAP", "per_class"}
@@ -49,7 +52,8 @@ def test_what_a_run_leaves(run):
 
 def test_the_demo_raises_the_score(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    train(max_steps=25)
+    monkeypatch.setattr("mpi.run.run.DEMO", {"train": 60, "val": 20})
+    train(max_steps=40)
     metrics = read_json(tmp_path / "runs/demo/metrics.json")
     assert metrics["mAP"] > metrics["zero_shot"]["mAP"] >= 10
     assert "33,720 trainable of 2,121,408 parameters" in capsys.readouterr().out
@@ -58,7 +62,10 @@ def test_the_demo_raises_the_score(tmp_path, monkeypatch, capsys):
 def test_eval_repeats_a_runs_scores(run, scenes, tmp_path, no_pictures):
     then = read_json(run / "metrics.json")
     assert python("eval.py", data=scenes, tuned=run, out=tmp_path / "tuned").returncode == 0
-    evaluate(data=scenes, weights="nano", out=tmp_path / "base")
+    untuned = mpi.load("nano")
+    mpi.adapt(untuned, CLASSES, tiling=mpi.load(tuned=run).tuning.tiling)
+    mpi.save(untuned, tmp_path / "step-0")
+    evaluate(data=scenes, tuned=tmp_path / "step-0", out=tmp_path / "base")
     evaluate(
         annotations=scenes / "val.json", detections=run / "detections.json", out=tmp_path / "file"
     )
@@ -211,7 +218,7 @@ def test_the_paper_protocol_on_soda_ds_layout(tmp_path, capsys, no_pictures):
     out = tmp_path / "out"
     train("--paper", data=tmp_path, weights="nano", max_steps=1, out=out)
     _, about = read_tensors(out / "tuned.safetensors")
-    assert about["tuning"]["tiling"] == {"tile": 800, "overlap": 150, "enlarge": 1.5, "paper": True}
+    assert about["tuning"]["tiling"] == Tiling((800, 800), 150, 1.5, protocol=SODA_D).to_json()
     assert about["tuning"]["classes"] == CLASSES and read_json(out / "log.jsonl")["lr"] == 1e-4
     assert {row["image_id"] for row in read_json(out / "detections.json")} == {0}
     assert "SODA-D's protocol" in capsys.readouterr().out

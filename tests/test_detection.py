@@ -1,28 +1,38 @@
-"""Tiling and merging, with a detector that finds exactly the white patches that it is shown."""
+"""Tiling and merging, with the miniature and with an exact detector of red and green patches."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import cycle
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, close
+from helpers import CLASSES, ROOT, close
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
+from torchvision.ops import box_convert, box_iou
 
 import mpi
+from mpi.data.images import normalise
+from mpi.data.scenes import LARGE, scene
 from mpi.errors import InputError
-from mpi.gdino.config import Config
+from mpi.gdino.config import TINY, Config
+from mpi.methods.tiling import tiling_for
+from mpi.results.detection import class_scores, find_pairs
+
+SQUARES = Config(tile=128)
 
 
 class Oracle:
     tuning, device = None, torch.device("cpu")
 
-    def __init__(self, tile):
-        self.config = Config(tile=tile)
+    def __init__(self, config):
+        self.config, self.seen = config, []
 
     def prompt(self, classes):
         return SimpleNamespace(class_tokens=torch.ones(1, 1))
@@ -34,41 +44,49 @@ class Oracle:
         return {}
 
     def __call__(self, pixels, prompt, p):
-        B, _, side, _ = pixels.shape
+        B, _, H, W = pixels.shape
+        self.seen += [(W, H)] * B
         logits, boxes = torch.full((1, B, 900, 1), -9.0), torch.zeros(1, B, 900, 4)
-        for b, white in enumerate(pixels[:, 0].numpy() > 0.1):
-            for q, (y, x) in enumerate(ndimage.find_objects(ndimage.label(white)[0])):
+        for b, colours in enumerate(pixels[:, :2].numpy() > 0.1):
+            patches = [ndimage.find_objects(ndimage.label(mask)[0]) for mask in colours]
+            for q, (y, x) in enumerate(sum(patches, [])):
                 box = [
                     (x.start + x.stop) / 2,
                     (y.start + y.stop) / 2,
                     x.stop - x.start,
                     y.stop - y.start,
                 ]
-                logits[0, b, q], boxes[0, b, q] = 3 + torch.rand(1), torch.tensor(box) / side
+                logits[0, b, q], boxes[0, b, q] = (
+                    3 + torch.rand(1),
+                    torch.tensor(box) / torch.tensor([W, H, W, H]),
+                )
         return SimpleNamespace(logits=logits, boxes=boxes)
 
 
-def found_in(size, boxes, tile=128):
+def found_in(size, boxes, config=SQUARES, colours=("red",)):
     image = Image.new("RGB", size)
-    for box in boxes:
-        image.paste("white", box)
-    return sorted(mpi.detect(Oracle(tile), image, ["patch"]).boxes.tolist())
+    for box, colour in zip(boxes, cycle(colours)):
+        image.paste(colour, box)
+    return sorted(mpi.detect(Oracle(config), image, ["patch"]).boxes.tolist())
 
 
+@pytest.mark.parametrize(
+    "config", [SQUARES, Config(tile=128, long_side=213)], ids=["square", "any"]
+)
 @given(*[st.integers(8, 500)] * 2, *[st.integers(0, 300)] * 4)
 @example(20, 20, 100, 100, 200, 200)  # in four tiles' overlap
 @example(20, 20, 118, 10, 200, 200)  # cut by an edge
 @example(400, 300, 50, 50, 50, 50)  # larger than a tile
-def test_any_object_is_found_once_and_whole(w, h, left, top, right, bottom):
+def test_any_object_is_found_once_and_whole(config, w, h, left, top, right, bottom):
     box = [left, top, left + w, top + h]
-    [found] = found_in((left + w + right, top + h + bottom), [box])
+    [found] = found_in((left + w + right, top + h + bottom), [box], config)
     assert found == pytest.approx(box, abs=max(1, w / 16, h / 16))  # a coarse pass has large pixels
 
 
 @given(st.integers(4, 20), st.integers(0, 300))
 def test_neighbours_2_px_apart_stay_two(side, x):
     boxes = [[x, 90, x + side, 90 + side], [x + side + 2, 90, x + 2 * side + 2, 90 + side]]
-    close(torch.tensor(found_in((400, 300), boxes)).long(), boxes, 1)
+    close(torch.tensor(found_in((400, 300), boxes, colours=["red", "lime"])).long(), boxes, 1)
 
 
 def test_a_dense_scene_loses_nothing():
@@ -78,7 +96,7 @@ def test_a_dense_scene_loses_nothing():
 
 def test_a_9504_px_photo():
     boxes = [[100, 100, 3100, 2100], [9490, 6320, 9496, 6326]]
-    large, small = found_in((9504, 6336), boxes, tile=800)
+    large, small = found_in((9504, 6336), boxes, TINY)
     assert large == pytest.approx(boxes[0], abs=12) and small == pytest.approx(boxes[1], abs=0.01)
 
 
@@ -134,7 +152,8 @@ def test_threads_each_get_their_own_classes(nano, scenes):
 
 def test_changed_weights_are_never_served_stale(run, scenes, nano):
     model, path = mpi.load(tuned=run), scenes / "images/val-1.png"
-    tuned, zero_shot = mpi.detect(model, path), mpi.detect(nano, path, CLASSES)
+    nano.tuning = model.tuning  # the same tiles
+    tuned, zero_shot = mpi.detect(model, path), mpi.detect(nano, path)
     mixer = model.mhp.mixer.clone()
     model.mhp.mixer.data.zero_()
     assert torch.equal(mpi.detect(model, path).scores, zero_shot.scores)
@@ -142,3 +161,63 @@ def test_changed_weights_are_never_served_stale(run, scenes, nano):
     assert torch.equal(mpi.detect(model, path).scores, tuned.scores)
     model.mhp = None
     assert torch.equal(mpi.detect(model, path).scores, zero_shot.scores)
+
+
+@pytest.mark.parametrize(
+    ("size", "inputs"),
+    [
+        ((640, 480), [(1066, 800)]),
+        ((640, 512), [(1000, 800)]),
+        ((768, 1024), [(800, 1066)]),
+        ((1333, 800), [(1333, 800)]),
+        ((1920, 1080), [(1035, 615)] * 4 + [(1333, 749)]),
+    ],
+)
+def test_released_weights_see_mmdetections_input_and_no_padding(size, inputs):
+    oracle = Oracle(TINY)
+    mpi.detect(oracle, Image.new("RGB", size), ["patch"])
+    assert oracle.seen == inputs
+
+
+def test_a_whole_photo_is_scored_on_its_300_best_pairs_unmerged(nano, scenes):
+    nano.config = replace(nano.config, long_side=224)
+    image = Image.open(scenes / "images/val-1.png")
+    [found] = find_pairs(nano, [image], CLASSES, tiling_for(nano))
+    prompt = nano.prompt(CLASSES)
+    out = nano(normalise([np.asarray(image)], nano.device), prompt)
+    best = class_scores(out.logits[-1], prompt.class_tokens).flatten().topk(300).values
+    close(found.scores, best, 1e-6)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3000, 2), (5, 900)])
+def test_any_shape_of_photo_gives_the_model_an_input(nano, size):
+    nano.config = replace(nano.config, long_side=213)
+    boxes, _, _ = mpi.detect(nano, Image.new("RGB", size, "red"), ["vehicle"], threshold=0)
+    assert ((boxes >= 0) & (boxes <= boxes.new_tensor(size * 2))).all()
+
+
+def test_each_object_has_one_label(nano, scenes):
+    paths = sorted(scenes.glob("images/val*"))
+    pairs = find_pairs(nano, map(Image.open, paths), CLASSES, tiling_for(nano), 0.3)
+
+    def twice(results):
+        return sum(int((box_iou(x.boxes, x.boxes).triu(1) > 0.7).sum()) for x in results)
+
+    assert twice(pairs) > 0 == twice(mpi.detect(nano, paths, CLASSES))
+
+
+def test_a_sign_larger_than_the_overlap_is_not_dropped_for_its_pieces(nano):
+    found = mpi.detect(nano, ROOT / "tests/reference/large_sign.png", CLASSES)
+    signs = found.boxes[found.labels == CLASSES.index("traffic-sign")]
+    close(signs[0], [256.0, 10, 339, 84], 3)
+
+
+@pytest.mark.parametrize("factor", [1, 2, 3, 4])
+def test_the_miniature_finds_each_object_of_an_enlarged_scene(nano, factor):
+    for seed in range(3):
+        image, objects = scene(random.Random(seed), LARGE, 192)
+        found = mpi.detect(nano, image.resize((192 * factor, 128 * factor)), CLASSES, threshold=0.5)
+        truth = box_convert(factor * torch.tensor([box for _, box in objects]), "xywh", "xyxy")
+        labels = torch.tensor([CLASSES.index(name) for name, _ in objects])
+        right = (box_iou(truth, found.boxes) > 0.5) & (labels[:, None] == found.labels)
+        assert right.sum(1).tolist() == [1] * len(objects)

@@ -130,6 +130,7 @@ def test_sigkill_at_20_random_moments(flags, tmp_path):
         ({"batch_size": 2}, "--batch-size was 3"),
         ({"seed": 1}, "--seed"),
         ({"tile": 96}, "--tile"),
+        ({"overlap": 8}, "the tiling was"),
         ({"method": "full"}, "--method"),
         ({"max_steps": 7}, "steps was 6"),
         ({"epochs": 7}, "steps was 6"),

@@ -1,18 +1,23 @@
 """What training is shown, and SODA-D's tiling."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, read_json, write_coco
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mpi.data.batches import Batches, choose_tiles, target_of
+from mpi.data.batches import Batches, Tile, choose_tiles, target_of
 from mpi.data.coco import read_coco
+from mpi.data.protocol import OURS, SODA_D
 from mpi.data.tiles import Tiling
 
 EXPECTED = read_json(ROOT / "tests/reference/soda_eval/expected.json")
-PAPER = Tiling(800, 150, 1.5, paper=True)
+PAPER = Tiling((800, 800), 150, 1.5, protocol=SODA_D)
+NANO = Tiling((128, 128), 32)
 
 
 @pytest.mark.parametrize(("size", "origins"), EXPECTED["tile_origins"]["sizes"].items())
@@ -28,7 +33,7 @@ def test_official_training_tiles(tmp_path):
     )
     tiles = choose_tiles(read_coco(file, []), PAPER, 0)
     for tile, theirs in zip(tiles, case["train"]["tiles_with_boxes"], strict=True):
-        labels, boxes = target_of(tile)
+        labels, boxes = target_of(tile, SODA_D)
         kept = [box for box in theirs["boxes"] if not box["dropped"]]
         assert list(tile.window[:2]) == theirs["origin"]
         assert labels.tolist() == [box["category_id"] - 1 for box in kept]
@@ -36,9 +41,15 @@ def test_official_training_tiles(tmp_path):
         np.testing.assert_allclose(800 * boxes, [box["bbox"] for box in kept], atol=1e-3)
 
 
-@given(st.integers(40, 500), st.integers(40, 500), st.sampled_from([1, 1.5]), st.integers(0, 99))
-def test_targets_lie_on_their_objects(tmp_path_factory, width, height, enlarge, seed):
-    """Through cutting, padding, resizing and mirroring."""
+@given(
+    st.integers(40, 500),
+    st.integers(40, 500),
+    st.sampled_from([1, 1.5]),
+    st.sampled_from([(128, 128), (150, 90)]),
+    st.integers(0, 99),
+)
+def test_targets_lie_on_their_objects(tmp_path_factory, width, height, enlarge, tile, seed):
+    """Through moving, cutting, padding, resizing and mirroring."""
     rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("tiles")
     w, h = rng.integers(10, [width, height]).tolist()
     x, y = rng.integers([width - w, height - h]).tolist()
@@ -47,11 +58,11 @@ def test_targets_lie_on_their_objects(tmp_path_factory, width, height, enlarge, 
     image.paste("white", (x, y, x + w, y + h))
     image.save(folder / "a-0.png")
 
-    tiling = Tiling(128, 32, enlarge)
+    tiling = Tiling(tile, 32, enlarge)
     [batch] = Batches(read_coco(file, [folder]), tiling, 99, seed).load(range(1), 1)
     assert any(len(target.labels) for target in batch.targets)
     for pixels, target in zip(batch.pixels, batch.targets, strict=True):
-        for cx, cy, w, h in (tiling.size * target.boxes).tolist():
+        for cx, cy, w, h in (torch.tensor(tiling.shown * 2) * target.boxes).tolist():
             ys, xs = np.nonzero(pixels[..., 0] > 140)
             white = [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
             assert white == pytest.approx([cx - w / 2, cy - h / 2, cx + w / 2, cy + h / 2], abs=1.5)
@@ -65,24 +76,42 @@ def test_crowds_and_ignored_regions_are_not_taught_as_background(tmp_path, regio
     file = write_coco(
         tmp_path / "a.json", [[region, (0, 10, 10, 10, 10)]], classes=["car", "ignore"]
     )
-    batches = Batches(read_coco(file, [tmp_path]), Tiling(128, 32), 1, 0)
+    batches = Batches(read_coco(file, [tmp_path]), NANO, 1, 0)
     [tile] = batches.tiles
     pixels = batches.pixels_of(tile)
-    assert len(target_of(tile).labels) == 1
+    assert len(target_of(tile, OURS).labels) == 1
     assert tuple(pixels[40, 40]) == batches.tiling.protocol.blank
     assert tuple(pixels[15, 15]) == tuple(pixels[100, 100]) == (0, 90, 90)
 
 
-def test_an_epoch_shows_each_tile_once(scenes):
-    batches = Batches(read_coco(scenes / "train.json", []), Tiling(128, 32), 3, 0)
-    n = batches.per_epoch
-    epochs = [
-        [(t.photo.id, t.window) for step in batches.plan(range(s, s + n)) for t in step]
-        for s in (0, n)
+def test_an_epoch_shows_each_tile_once_and_moves_it_a_little(scenes):
+    batches = Batches(read_coco(scenes / "train.json", []), NANO, 3, 0)
+    batches.tiles = [
+        tile._replace(photo=replace(tile.photo, id=i)) for i, tile in enumerate(batches.tiles)
     ]
-    assert epochs[0] != epochs[1]
-    assert (
-        sorted(epochs[0])
-        == sorted(epochs[1])
-        == sorted((t.photo.id, t.window) for t in batches.tiles)
+    n = batches.per_epoch
+    epochs = [[tile for step in batches.plan(range(s, s + n)) for tile in step] for s in (0, n)]
+    orders = [[tile.photo.id for tile in epoch] for epoch in epochs]
+    assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]) == list(
+        range(len(batches.tiles))
     )
+    moves = [tile.window.x - batches.tiles[tile.photo.id].window.x for tile in sum(epochs, [])]
+    assert 0 < max(map(abs, moves)) <= 16
+    assert all(0 <= tile.window.x <= 224 - tile.window.width for tile in sum(epochs, []))
+
+
+def test_each_pass_teaches_what_it_answers_for(tmp_path):
+    """One 100 px box among 5,000 specks, which would be 10,000 denoising queries in one tile."""
+    specks = [(0, x, y, 4, 4) for x in range(200, 1200, 10) for y in range(200, 700, 10)]
+    file = write_coco(tmp_path / "a.json", [[(1, 70, 70, 100, 100), *specks]], (1200, 700), "ab")
+    [photo] = read_coco(file, []).photos
+    for window in NANO.windows(*photo.size):
+        labels = target_of(Tile(photo, window), OURS).labels.tolist()
+        assert window.width == 128 or 0 not in labels
+        if window[:4] == (
+            0,
+            0,
+            128,
+            128,
+        ):  # it has a third of the large box, which is no background
+            assert labels == [1]

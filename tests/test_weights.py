@@ -121,7 +121,7 @@ def test_a_truncated_file_is_named(tmp_path, name):
 def test_a_tuned_file_restores_its_setting(run):
     model = mpi.load(tuned=run)
     assert model.tuning.classes == CLASSES
-    assert (model.tuning.base, model.tuning.tiling.tile) == ("nano", 128)
+    assert (model.tuning.base, model.tuning.tiling.tile) == ("nano", (64, 64))
     tensors, about = read_tensors(run / "tuned.safetensors")
     assert about["format"] == 2
     assert sum(x.numel() for x in tensors.values()) == 33_720

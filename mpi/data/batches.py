@@ -10,7 +10,8 @@ import torch
 from torchvision.ops import box_convert
 
 from mpi.data.coco import Dataset, Photo
-from mpi.data.images import prefetch, read_image
+from mpi.data.images import affordable, prefetch, read_image
+from mpi.data.protocol import Protocol
 from mpi.data.tiles import Tiling, Window
 from mpi.errors import InputError
 from mpi.loss import Target
@@ -32,10 +33,11 @@ class Batch(NamedTuple):
 
 
 def clip_boxes(photo: Photo, windows: list[Window]) -> tuple[np.ndarray, np.ndarray]:
-    """Each box clipped to each window, (windows, N, 4), and whether to teach that piece."""
-    x, y, side = np.array(windows)[:, :3, None].transpose(1, 0, 2)
+    """Each box clipped to each window, (windows, N, 4), and whether enough of it is in view."""
+    places = np.array([window[:4] for window in windows])[:, None]  # (windows, 1, 4)
+    start, end = places[..., :2], places[..., :2] + places[..., 2:]
     boxes = photo.boxes.clip(0, photo.size * 2)
-    cut = boxes.clip(np.stack([x, y] * 2, -1), np.stack([x + side, y + side] * 2, -1))
+    cut = boxes.clip(np.tile(start, 2), np.tile(end, 2))
     sides, whole = cut[..., 2:] - cut[..., :2], boxes[:, 2:] - boxes[:, :2]
     return cut, (sides.prod(-1) > 0.4 * whole.prod(-1)) & (sides >= 1).all(-1) & ~photo.ignored
 
@@ -48,27 +50,44 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
         if protocol.annotated_only:  # the grid ends just past the last annotation
             last = (photo.boxes[:, 2:].max(0, initial=0) + 5).clip(tiling.tile).astype(int)
             extent = tuple(np.minimum(last, photo.size).tolist())
-        windows = tiling.windows(*extent)
-        cut, taught = clip_boxes(photo, windows)
-        sides = cut[..., 2:] - cut[..., :2]
-        if protocol.annotated_only:  # and keeps each tile that an object touches, however little
-            taught = (sides > 0).all(-1) & (photo.labels >= 0)
-        wanted = (taught & (sides.max(-1) >= np.array(windows)[:, 4:])).any(1)
-        tiles += [Tile(photo, windows[i]) for i in np.flatnonzero(wanted)]
-        empty += [Tile(photo, windows[i]) for i in np.flatnonzero(~taught.any(1))]
+        all_windows = tiling.windows(*extent)
+        for start in range(0, len(all_windows), 64):  # a few at a time, to bound the memory
+            windows = all_windows[start : start + 64]
+            cut, seen = clip_boxes(photo, windows)
+            sides = cut[..., 2:] - cut[..., :2]
+            if protocol.annotated_only:  # and keeps each tile that an object touches at all
+                seen = (sides > 0).all(-1) & (photo.labels >= 0)
+            wanted = (seen & (sides.max(-1) >= [[window.least] for window in windows])).any(1)
+            tiles += [Tile(photo, windows[i]) for i in np.flatnonzero(wanted)]
+            empty += [Tile(photo, windows[i]) for i in np.flatnonzero(~seen.any(1))]
     if not tiles:
         raise InputError(f"{data.name} has no box to train on")
     order = np.random.default_rng(seed).permutation(len(empty))
     return tiles + [empty[i] for i in order[: math.ceil(protocol.empty_tiles * len(tiles))]]
 
 
-def target_of(tile: Tile) -> Target:
-    [cut], [taught] = clip_boxes(tile.photo, [tile.window])
-    corners = (cut[taught] - tile.window[:2] * 2) / tile.window.side
+def target_of(tile: Tile, protocol: Protocol) -> Target:
+    photo, window = tile.photo, tile.window
+    [cut], [taught] = clip_boxes(photo, [window])
+    if protocol.own_sizes:
+        # A large piece is no background, however much of its object lies outside. A speck is left
+        # to a finer pass.
+        sides = cut[:, 2:] - cut[:, :2]
+        taught |= (sides.prod(1) > window.width * window.height / 25) & ~photo.ignored
+        taught &= sides.max(1) >= window.least
+    corners = (cut[taught] - window[:2] * 2) / (window[2:4] * 2)
     boxes = box_convert(torch.from_numpy(corners), "xyxy", "cxcywh").float()
     if tile.flipped:
         boxes[:, 0] = 1 - boxes[:, 0]
-    return Target(torch.from_numpy(tile.photo.labels[taught]), boxes)
+    return Target(torch.from_numpy(photo.labels[taught]), boxes)
+
+
+def moved(tile: Tile, direction: np.ndarray) -> Tile:
+    """By up to half the overlap along each axis, but not out of the photo."""
+    window = tile.window
+    room = np.subtract(tile.photo.size, window[2:4]).clip(0)
+    x, y = (window[:2] + 4 * window.margin * direction).round().clip(0, room).astype(int).tolist()
+    return tile._replace(window=window._replace(x=x, y=y))
 
 
 class Batches:
@@ -78,14 +97,15 @@ class Batches:
         self.per_epoch = math.ceil(len(self.tiles) / batch_size)
 
     def plan(self, steps: range) -> Iterator[list[Tile]]:
-        """Each step's tiles: shuffled every epoch, and half of them mirrored."""
+        """Each step's tiles: shuffled every epoch, moved, and half of them mirrored."""
         for step in steps:
             epoch, index = divmod(step, self.per_epoch)
             if index == 0 or step == steps.start:
                 rng = np.random.default_rng([self.seed, epoch])
                 order, flips = rng.permutation(len(self.tiles)), rng.random(len(self.tiles)) < 0.5
+                moves = rng.uniform(-1, 1, (len(self.tiles), 2)) * self.tiling.protocol.moving_tiles
             chosen = order[index * self.batch_size :][: self.batch_size]
-            yield [self.tiles[i]._replace(flipped=flips[i]) for i in chosen]
+            yield [moved(self.tiles[i], moves[i])._replace(flipped=flips[i]) for i in chosen]
 
     def pixels_of(self, tile: Tile) -> np.ndarray:
         image = self.tiling.hide_ignored(read_image(tile.photo.path), tile.photo)
@@ -98,9 +118,10 @@ class Batches:
             first, last = (len(tiles) * rank // WORLD for rank in (RANK, RANK + 1))
             pixels = [self.pixels_of(tile) for tile in tiles[first:last]]
             seed = int(np.random.default_rng([self.seed, step, 1]).integers(2**32))
-            size = self.tiling.size, self.tiling.size
-            return Batch([target_of(t) for t in tiles], pixels, size, first, seed)
+            targets = [target_of(tile, self.tiling.protocol) for tile in tiles]
+            return Batch(targets, pixels, self.tiling.shown[::-1], first, seed)
 
+        workers = affordable(workers, [photo.size for photo in self.data.photos])
         return prefetch(load_one, zip(steps, self.plan(steps), strict=True), workers)
 
 

@@ -17,6 +17,7 @@ from mpi.errors import InputError, reading
 ImageLike = str | Path | Image.Image | np.ndarray
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 MAX_PIXELS = 500_000_000
+IN_FLIGHT = 100_000_000  # decoded pixels, of 4 bytes each
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this, from the header alone
 In = TypeVar("In")
@@ -89,6 +90,11 @@ def normalise(tiles: Sequence[np.ndarray], device: torch.device) -> Tensor:
     pixels = torch.from_numpy(np.stack(tiles)).to(device)
     mean, std = torch.tensor([MEAN, STD], device=device)
     return ((pixels - mean) / std).permute(0, 3, 1, 2)
+
+
+def affordable(workers: int, sizes: Iterable[tuple[int, int]]) -> int:
+    """Each worker holds a decoded image, so large images get fewer."""
+    return max(1, min(workers, IN_FLIGHT // max((w * h for w, h in sizes), default=1)))
 
 
 def prefetch(work: Callable[[In], Out], items: Iterable[In], workers: int) -> Iterator[Out]:

@@ -1,14 +1,14 @@
 """The sizes of a detector."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LABELS = 256  # rows of the denoising queries' label table, whatever the number of classes
 
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are the released Swin-T model."""
+    """The defaults are the sizes of the released Swin-T model."""
 
     swin_width: int = 96
     swin_depths: Sequence[int] = (2, 2, 6, 2)
@@ -24,7 +24,8 @@ class Config:
     hidden: int = 2048  # and half of this
     queries: int = 900
     denoising: int = 100  # noised copies of an image's boxes in training, of each sign
-    tile: int = 800  # the input size that the weights were trained for
+    tile: int = 800  # the short side of the inputs that the weights were trained on
+    long_side: int = 0  # and their longest long side; 0 if they were all square
 
     @property
     def strides(self) -> list[int]:
@@ -32,6 +33,6 @@ class Config:
         return [4 * 2**stage for stage in range(self.first_stage, 5)]
 
 
-TINY = Config()
-BASE = Config(swin_width=128, swin_depths=(2, 2, 18, 2), swin_heads=4, window=12)
-LARGE = Config(swin_width=192, swin_depths=(2, 2, 18, 2), swin_heads=6, window=12, first_stage=0)
+TINY = Config(long_side=1333)
+BASE = replace(TINY, swin_width=128, swin_depths=(2, 2, 18, 2), swin_heads=4, window=12)
+LARGE = replace(BASE, swin_width=192, swin_heads=6, first_stage=0)

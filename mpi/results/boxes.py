@@ -1,13 +1,13 @@
 """From each tile's predictions to one list of objects for the image."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, box_area, box_convert, clip_boxes_to_image
+from torchvision.ops import batched_nms, box_convert, clip_boxes_to_image, nms
 
-from mpi.data.tiles import Tiling, Window
+from mpi.data.protocol import Protocol
+from mpi.data.tiles import Size, Window
 
 
 class Detections(NamedTuple):
@@ -27,30 +27,21 @@ def pick(boxes: Tensor, scores: Tensor, threshold: float, at_least: int) -> Dete
     return Detections(box_convert(boxes[query], "cxcywh", "xyxy").clamp(0, 1), best, label)
 
 
-def place(found: Detections, window: Window, size: tuple[int, int], tiling: Tiling) -> Detections:
-    """Move a tile's boxes onto the image, and leave those that another tile sees better."""
-    boxes = found.boxes * window.side + torch.tensor([window.x, window.y] * 2)
-    if not tiling.protocol.whole_objects:
+def place(found: Detections, window: Window, size: Size, protocol: Protocol) -> Detections:
+    """Move a tile's boxes onto the image, and leave those that another tile answers for."""
+    boxes = found.boxes * torch.tensor(window[2:4] * 2) + torch.tensor(window[:2] * 2)
+    if not protocol.whole_objects:
         return found._replace(boxes=boxes)
     boxes = clip_boxes_to_image(boxes, (size[1], size[0]))
     return found._replace(boxes=boxes).take(window.answers_for(boxes, size))
 
 
-def merge(passes: Iterable[list[Detections]]) -> Detections:
-    """From the tiles of each pass, finest first. An object seen twice keeps its best box."""
-    kept: list[Detections] = []
-    for tiles in passes:
-        if kept:
-            tiles = [tile.take(~is_group(tile, *kept)) for tile in tiles]
-        found = Detections(*map(torch.cat, zip(*kept, *tiles, strict=True)))
-        kept = [found.take(batched_nms(*found, iou_threshold=0.5))]
-    return kept[0]
+def merge(tiles: list[Detections]) -> Detections:
+    """An object that two tiles saw keeps its best box, for each class."""
+    found = Detections(*map(torch.cat, zip(*tiles, strict=True)))
+    return found.take(batched_nms(*found, iou_threshold=0.5))
 
 
-def is_group(coarse: Detections, fine: Detections) -> Tensor:
-    """(N,): which boxes of a shrunken tile are only neighbours that a finer pass told apart."""
-    a, b = coarse.boxes[:, None], fine.boxes
-    shared = (a[..., 2:].minimum(b[:, 2:]) - a[..., :2].maximum(b[:, :2])).clamp(min=0).prod(2)
-    alike = (coarse.labels[:, None] == fine.labels) & (coarse.scores[:, None] < 2 * fine.scores)
-    parts = alike & (shared > box_area(b) / 2) & (shared < 0.6 * box_area(coarse.boxes)[:, None])
-    return (shared * parts).sum(1) > 0.6 * box_area(coarse.boxes)  # which takes two or more
+def one_each(found: Detections) -> Detections:
+    """Boxes that nearly coincide are one object, which keeps its best class."""
+    return found.take(nms(found.boxes, found.scores, iou_threshold=0.7))

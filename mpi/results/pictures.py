@@ -1,6 +1,7 @@
 """The loss curve, and detections with their smallest objects magnified."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,11 +9,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from PIL import ImageOps
 from PIL.Image import Image
-from torchvision.ops import nms
 
-from mpi.results.boxes import Detections
+from mpi.results.boxes import Detections, one_each
 
 ZOOMS = 6
 COLOURS = [colormaps["hsv"](0.382 * i % 1) for i in range(128)]  # golden steps keep hues apart
@@ -34,11 +33,9 @@ def draw_detections(
     path: Path,
 ) -> None:
     """Panels side by side. Under each, the places of the last panel's smallest objects."""
-    panels = {title: d.take(d.scores >= threshold) for title, d in panels.items()}
-    boxes, scores, _ = list(panels.values())[-1]
-    boxes = boxes[nms(boxes, scores, 0.3)]  # an object with two labels needs only one zoom
+    panels = {title: one_each(d.take(d.scores >= threshold)) for title, d in panels.items()}
+    boxes = list(panels.values())[-1].boxes
     smallest = boxes[(boxes[:, 2:] - boxes[:, :2]).prod(1).argsort()[:ZOOMS]].tolist()
-    overview = ImageOps.contain(image, (1600, 1600)) if max(image.size) > 1600 else image
     height = 9 * min(max(image.height / image.width, 0.15), 1.2)
     figure = Figure(figsize=(9 * len(panels), height + 2.3), layout="constrained")
 
@@ -47,7 +44,7 @@ def draw_detections(
         cells = column.add_gridspec(2, ZOOMS, height_ratios=[height, 1.5])
         axes = column.add_subplot(cells[0, :])
         axes.set_title(f"{title}: {len(found.scores)} found", parse_math=False)
-        show(axes, overview, (0, 0, *image.size), found)
+        show(axes, image, (0, 0, *image.size), found, side=1600)
         key = [Rectangle((0, 0), 1, 1, color=COLOURS[i]) for i in found.labels.unique()]
         names = [f" {classes[i]}" for i in found.labels.unique()]  # a leading _ would hide it
         legend = column.legend(key, names, loc="outside lower center", ncols=5, frameon=False)
@@ -57,12 +54,17 @@ def draw_detections(
             x, y = round((x0 + x1) / 2), round((y0 + y1) / 2)
             reach = round(max(x1 - x0, y1 - y0, 10))
             view = (x - reach, y - reach, x + reach, y + reach)
-            show(column.add_subplot(cells[1, i]), image.crop(view), view, found)
+            show(column.add_subplot(cells[1, i]), image, view, found, side=200)
     figure.savefig(path, dpi=100)
 
 
-def show(axes: Axes, pixels: Image, view: tuple[int, int, int, int], found: Detections) -> None:
-    left, top, right, bottom = view
+def show(axes: Axes, image: Image, view: Sequence[int], found: Detections, side: int) -> None:
+    """The part of the image in `view`, shrunk to at most `side` pixels."""
+    left, top = max(0, min(view[0], image.width - 1)), max(0, min(view[1], image.height - 1))
+    right, bottom = min(view[2], image.width), min(view[3], image.height)
+    scale = min(1, side / max(right - left, bottom - top))
+    size = math.ceil(scale * (right - left)), math.ceil(scale * (bottom - top))
+    pixels = image.resize(size, box=(left, top, right, bottom), reducing_gap=2)
     axes.imshow(pixels, extent=(left, right, bottom, top))
     for (x0, y0, x1, y1), label in zip(found.boxes.tolist(), found.labels, strict=True):
         if x0 < right and left < x1 and y0 < bottom and top < y1:

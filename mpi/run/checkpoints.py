@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mpi.data.tiles import Tiling
 from mpi.errors import InputError, reading
 from mpi.system.files import read_tensors, write_tensors
 
@@ -30,7 +31,7 @@ class Checkpoint(NamedTuple):
 
     def restore(self) -> int:
         """Returns the number of steps done."""
-        state, about = read_tensors(self.path)
+        state, about = read_state(self.path)
         with reading(self.path, "training state"):
             for name, then in about["settings"].items():
                 if (now := self.settings[name]) != then:
@@ -45,11 +46,29 @@ class Checkpoint(NamedTuple):
         return about["step"]
 
 
+def read_state(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    state, about = read_tensors(path)
+    with reading(path, "training state"):
+        settings = about["settings"]
+        if "--tile" in settings:  # format 1
+            old = {name: settings.pop(f"--{name}") for name in ("tile", "overlap", "enlarge")}
+            tiling = Tiling.from_json(old | {"paper": settings["--paper"]})
+            settings["the tiling"] = tiling.to_json()
+    return state, about
+
+
+def stored_tiling(out: Path) -> Tiling | None:
+    if not (out / STATE).exists():
+        return None
+    with reading(out / STATE, "training state"):
+        return Tiling.from_json(read_state(out / STATE)[1]["settings"]["the tiling"])
+
+
 def stored_flags(out: Path, given: dict[str, Any]) -> dict[str, Any]:
     """The flags that the run in `out` had, less those that a given flag takes the place of."""
     if not (out / STATE).exists():
         return {}
-    _, about = read_tensors(out / STATE)
+    _, about = read_state(out / STATE)
     with reading(out / STATE, "training state"):
         settings = about["settings"]
         flags = {name[2:].replace("-", "_"): settings[name] for name in settings if name[0] == "-"}

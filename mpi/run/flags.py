@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 PAPER = {"lr": 1e-4, "batch_size": 16, "epochs": 12, "tile": 800, "overlap": 150, "enlarge": 1.5}
-DEMO: dict[str, Any] = {"weights": "nano", "batch_size": 8, "epochs": 3}
+DEMO: dict[str, Any] = {"weights": "nano", "batch_size": 8, "max_steps": 150}
 METHOD_HELP = """mpi (default), bias, coop, coop-dec, vpt, vpt-dec, adapter, lora, hashed-lora or
 full; join several as mpi+lora"""
 POINTS_HELP = (
@@ -56,9 +56,9 @@ class Flags:
     weights: str | None = flag(
         str, "NAME", "tiny (default), base, large, nano, path, URL or hub id"
     )
-    tile: int | None = flag(count, "PX", "a tile's side (default 800; 128 for nano)")
-    overlap: int | None = flag(whole, "PX", "between tiles (default 150; 32 for nano)")
-    enlarge: float | None = flag(positive, "FACTOR", "resize each tile by this (default 1)")
+    tile: int | None = flag(count, "PX", "square tiles of this side (default: chosen)")
+    overlap: int | None = flag(whole, "PX", "between tiles (default: chosen)")
+    enlarge: float | None = flag(positive, "FACTOR", "resize square tiles (default: chosen)")
     paper: bool = switch("the paper's recipe and SODA-D's protocol")
     precision: str | None = flag(
         str, None, "default: bf16 if the GPU has it", choices=["fp32", "bf16"]
@@ -145,7 +145,11 @@ def train_flags(argv: list[str] | None) -> TrainFlags:
         parser.error("--annotations and --images go together, and --val-annotations needs both")
     if "rank" in given and "lora" not in f.method:
         parser.error("--rank is for --method lora or hashed-lora")
-    return replace(f, **DEMO | stored | given) if f.name == "demo" else f
+    if f.name == "demo":
+        f = replace(f, **DEMO | stored | given)
+    if "epochs" in given and "max_steps" not in stored | given:  # the demo's own steps give way
+        f = replace(f, max_steps=None)
+    return f
 
 
 def eval_flags(argv: list[str] | None) -> EvalFlags:

@@ -7,12 +7,13 @@ from PIL.Image import Image
 from tqdm import tqdm
 
 from mpi.data.coco import Dataset, Photo
-from mpi.data.images import prefetch, read_image
+from mpi.data.images import affordable, prefetch, read_image
 from mpi.data.protocol import Protocol, protocol_for
+from mpi.methods.tiling import tiling_for
 from mpi.methods.tunable import Tunable
 from mpi.results.boxes import Detections
 from mpi.results.coco import write_results
-from mpi.results.detection import detect_all, tiling_for
+from mpi.results.detection import find_pairs
 from mpi.results.metrics import score, table
 from mpi.results.pictures import draw_detections, draw_loss
 from mpi.run.flags import Flags
@@ -41,7 +42,7 @@ def compare(model: Tunable, val: Dataset, flags: Flags, out: Path) -> None:
 
 def detect_split(model: Tunable, data: Dataset, f: Flags, title: str) -> list[Detections]:
     """Detections for each photo, down to the low scores that average precision needs."""
-    tiling = tiling_for(model, f.tile, f.overlap, f.enlarge, f.paper)
+    tiling = tiling_for(model, None, f.tile, f.overlap, f.enlarge, f.paper)
     protocol = tiling.protocol
 
     def read(photo: Photo) -> Image:
@@ -49,10 +50,8 @@ def detect_split(model: Tunable, data: Dataset, f: Flags, title: str) -> list[De
         return tiling.hide_ignored(image, photo) if protocol.hide_in_scoring else image
 
     photos = devices.share(data.photos)
-    images = prefetch(read, photos, f.workers)
-    results = detect_all(
-        model, images, data.classes, tiling, protocol.keep_from, 100, f.micro_batch, f.precision
-    )
+    images = prefetch(read, photos, affordable(f.workers, [photo.size for photo in photos]))
+    results = find_pairs(model, images, data.classes, tiling, None, f.micro_batch, f.precision)
     found = list(tqdm(results, title, len(photos), unit="image", disable=devices.RANK > 0))
     for i, photo in enumerate(photos):
         if protocol.annotated_only and not len(photo.boxes):

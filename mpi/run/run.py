@@ -5,7 +5,6 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -14,18 +13,19 @@ from tqdm import tqdm
 
 from mpi.data.batches import Batch, Batches, digest
 from mpi.data.coco import Dataset
+from mpi.data.geometry import describe
 from mpi.data.scenes import write_scenes
 from mpi.data.splits import training_splits
 from mpi.errors import InputError
 from mpi.methods.tunable import Tunable
-from mpi.run.checkpoints import DATA_FLAGS, STATE, Checkpoint
+from mpi.run.checkpoints import DATA_FLAGS, STATE, Checkpoint, stored_tiling
 from mpi.run.flags import TrainFlags
 from mpi.run.report import compare
 from mpi.system import devices
 from mpi.system.files import output_folder, replacing
 from mpi.weights.tuned import save
 
-DEMO = {"train": 600, "val": 150}  # generated streets
+DEMO = {"train": 600, "val": 60}  # generated streets
 SAVE_EVERY = 300  # seconds
 RESULTS = ["log.jsonl", "metrics.json", "detections.json", "tuned.safetensors"]
 
@@ -34,7 +34,7 @@ class Run:
     def __init__(self, flags: TrainFlags) -> None:
         self.flags, self.device = flags, devices.start()
         self.out = devices.on_first(lambda: output_folder(flags.out, flags.name, flags.resume))
-        self.log = self.out / "log.jsonl"
+        self.log, self.tiling = self.out / "log.jsonl", stored_tiling(self.out)
 
     def data(self) -> tuple[Dataset, Dataset]:
         """The training and validation splits. With no data given, the demo's streets."""
@@ -57,6 +57,7 @@ class Run:
         devices.say(f"{trainable:,} trainable of {total:,} parameters")
         tiles = f"{len(batches.tiles)} tiles from {len(batches.data.photos)} images"
         devices.say(f"{tiles}; {self.device}; into {self.out}")
+        devices.say(describe(batches.tiling, batches.data))
 
         checkpoint = self.checkpoint(model, optimizer, batches, steps)
         self.step = done = self.restore(checkpoint)
@@ -109,10 +110,11 @@ class Run:
         f, t = self.flags, model.tuning
         assert t
         fixed = {"method": t.method, "heads": t.heads, "points": t.points, "rank": t.rank}
-        fixed |= asdict(t.tiling) | {"seed": t.seed, "batch-size": f.batch_size}
+        fixed |= {"paper": f.paper, "seed": t.seed, "batch-size": f.batch_size}
         fixed |= {"lr": optimizer.defaults["lr"], "precision": f.precision}
         settings = {f"--{name}": value for name, value in fixed.items()}
         settings |= {"--weights": t.fingerprint, "the class list": t.classes}
+        settings |= {"the tiling": t.tiling.to_json()}
         settings |= {"the data": digest(batches.data), "the number of steps": steps}
         paths = {name: str(path.resolve()) for name in DATA_FLAGS if (path := getattr(f, name))}
         flags = paths | {"weights": t.base, "micro_batch": f.micro_batch, "workers": f.workers}

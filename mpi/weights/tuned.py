@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from mpi.errors import InputError, reading
 from mpi.gdino.prompt import listed
 from mpi.methods.lora import default_rank
 from mpi.methods.table import method_name
+from mpi.methods.tiling import tiling_for
 from mpi.methods.tunable import Tunable
 from mpi.methods.tuning import Tuning
 from mpi.mhp import select_points
@@ -29,7 +30,7 @@ def load(weights: str | Path | None = None, tuned: str | Path | None = None) -> 
     path = Path(tuned, "tuned.safetensors") if Path(tuned).is_dir() else Path(tuned)
     tensors, about = read_tensors(path)
     with reading(path, "a tuned file"):
-        tiling = Tiling(**about["tuning"]["tiling"])
+        tiling = Tiling.from_json(about["tuning"]["tiling"])
         tuning = checked(Tuning(**about["tuning"] | {"tiling": tiling}))
         beside = str(path.parent / about["relative_base"])
     if not is_local(tuning.base) and is_local(beside):  # the base has moved together with the run
@@ -66,6 +67,8 @@ def adapt(
     """In place: freeze the model, and add what the method trains."""
     if model.tuning:
         raise InputError(f"this model already has {model.tuning.method}: adapt a fresh one")
+    if tiling and tiling.free:
+        raise InputError("tuning needs inputs of one shape: use tiling_for(model, data)")
     method = method_name(method)
     tuning = Tuning(
         method=method,
@@ -73,7 +76,7 @@ def adapt(
         points=select_points(points),
         rank=rank or default_rank(method, model.config.width),
         classes=listed(classes),
-        tiling=tiling or Tiling.around(model.config.tile),
+        tiling=tiling or tiling_for(model, tile=model.config.tile),
         seed=seed,
         base=model.source,
         fingerprint=fingerprint(model),
@@ -86,9 +89,11 @@ def save(model: Tunable, path: str | Path) -> None:
     if not (tuning := model.tuning):
         raise InputError("nothing is tuned: call mpi.adapt(model, classes) before training")
     path = Path(path) if Path(path).suffix == ".safetensors" else Path(path, "tuned.safetensors")
-    about: dict[str, Any] = {"tuning": asdict(tuning), "relative_base": tuning.base}
+    stored = vars(tuning) | {"tiling": tuning.tiling.to_json()}
+    about: dict[str, Any] = {"tuning": stored, "relative_base": tuning.base}
     if tuning.method == "full":  # the file then serves as base weights too
-        config = replace(model.config, tile=tuning.tiling.size)
+        config, (short, long) = model.config, sorted(tuning.tiling.shown)
+        config = replace(config, tile=short, long_side=long if long > short else 0)
         about |= describe(config, model.tokenizer.get_vocab())
     if is_local(tuning.base):
         if find(tuning.base).resolve() == path.resolve():

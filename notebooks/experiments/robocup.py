@@ -53,7 +53,7 @@ def write_crops(source: Path, folder: Path) -> Path:
             images.append({"id": id, "file_name": f"{id}.png", "width": CROP, "height": CROP})
             crop = read_image(photo.path).crop((x, y, x + CROP, y + CROP))
             crop.save(folder / f"images/{id}.png", compress_level=1)
-            [cut], _ = clip_boxes(photo, [Window(x, y, CROP, 0, 0)])
+            [cut], _ = clip_boxes(photo, [Window(x, y, CROP, CROP)])
             for box, whole, label in zip(cut, photo.boxes, photo.labels.tolist(), strict=True):
                 bbox = [*(box[:2] - (x, y)).tolist(), *(box[2:] - box[:2]).tolist()]
                 if min(bbox[2:]) > 0:  # an object that the crop cuts is neither wanted nor false
@@ -71,7 +71,7 @@ if __name__ == "__main__":
     large, small = (write_half(source, work / size, size == "small") for size in ("large", "small"))
     if not (work / "base/tuned.safetensors").exists():
         train.main(
-            f"--data {large} --weights nano --method full --lr 1e-3 --batch-size 8 "
+            f"--data {large} --weights nano --method full --lr 1e-3 --batch-size 8 --tile 128 "
             f"--max-steps 5000 --out {work}/base --resume".split()
         )
     tables.main(

@@ -1,4 +1,4 @@
-"""A table's results as JSON, as Markdown, and as a plot of score against trainable parameters."""
+"""A table's results as JSON, as Markdown, and as plots of score against parameters and time."""
 
 from pathlib import Path
 from statistics import mean, stdev
@@ -39,23 +39,28 @@ def markdown(rows: Rows, columns: dict[str, tuple[str, str]] | None = None) -> s
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def plot(rows: Rows, axes: Axes) -> None:
+def plot(rows: Rows, axes: Axes, by_time: bool = False) -> None:
+    """Against trainable parameters, or against the seconds that detection takes for an image."""
     split = next(iter(rows[0]["scores"]))
     for i, (row, marker) in enumerate(zip(rows, "osD^v<>" * len(rows), strict=False)):
         x, (y, spread) = row["parameters"], summary(row, split)
+        x = min(scores.get("seconds", 0) for scores in row["scores"][split]) if by_time else x
         if x:
             style = {"fmt": marker, "color": f"C{i}", "mfc": "none", "ms": 8}
             axes.errorbar(x, y, spread, label=row["row"], **style)
         else:
             axes.axhline(y, color=f"C{i}", linestyle=":", label=row["row"])
     axes.set(xscale="log", xlabel="trainable parameters", ylabel=f"{split} mAP")
+    if by_time:
+        axes.set(xscale="linear", xlim=(0, None), xlabel="seconds to detect, for each image")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
 def write_table(rows: Rows, stem: Path) -> None:
     write_json(stem.with_suffix(".json"), rows)
     stem.with_suffix(".md").write_text(markdown(rows), "utf-8")
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    plot(rows, figure.add_subplot())
+    figure = Figure(figsize=(8, 7), layout="constrained")
+    for axes, by_time in zip(figure.subplots(2), [False, True], strict=True):
+        plot(rows, axes, by_time)
     figure.savefig(stem.with_suffix(".png"), dpi=110)
     print(f"\n{markdown(rows)}\nalso in {stem}.md, .json and .png")

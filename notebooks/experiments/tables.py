@@ -7,6 +7,7 @@ Flags that are not listed here go to train.py. Run the command again to resume i
 
 import json
 import statistics
+import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,20 @@ from mpi.data.protocol import protocol_for
 from mpi.data.splits import find_files, read_split, without_unused
 from mpi.errors import InputError, one_line_errors
 from mpi.methods.table import method_name
+from mpi.methods.tiling import tiling_for
 from mpi.results.metrics import score
 from mpi.run.flags import Parser, count, train_flags
 from mpi.run.report import detect_split
 from mpi.system import devices
 from mpi.system.files import read_tensors, write_json
-from mpi.weights.tuned import load
+from mpi.weights.tuned import adapt, load
 from notebooks.experiments.table_files import write_table
 
-ZERO_SHOT = "zero-shot"
-TABLES = {  # a row is a method and its flags, with the mAP that the paper gives it
+ZERO_SHOT, ENLARGED = "zero-shot", "enlarge-only"  # the second has the tiles that tuning would use
+TABLES: dict[str, Any] = {  # a row is a method and its flags, with the mAP that the paper gives it
     "I": {
         ZERO_SHOT: 14.0,
+        ENLARGED: None,
         "coop-dec": 25.8,
         "vpt-dec": 25.4,
         "coop": 18.8,
@@ -61,7 +64,7 @@ class Run:
 
     def __init__(self, args: Namespace, row: str, rate: float | None, seed: int) -> None:
         name, *flags = row.split()
-        self.tuned = name != ZERO_SHOT
+        self.name, self.tuned = name, name not in (ZERO_SHOT, ENLARGED)
         self.out = args.out / row.replace(" ", "") / f"lr-{rate or 'default'}-seed-{seed}"
         flags = [*args.flags, *flags, "--method", name if self.tuned else "mpi", "--resume"]
         flags += ["--data", str(args.data), "--seed", str(seed), "--out", str(self.out)]
@@ -80,10 +83,16 @@ class Run:
             model = load(args.weights, self.out if self.tuned else None).to(
                 devices.start(quiet=True)
             )
+            if self.name == ENLARGED:  # MPI before its first step changes nothing but the tiles
+                own, f = read_split(args.data, "train", args.seed), args
+                tiling = tiling_for(model, own, f.tile, f.overlap, f.enlarge, f.paper)
+                adapt(model, own.classes, tiling=tiling)
             data = without_unused(data, model.tuning.classes) if model.tuning else data
+            start = time.perf_counter()
             found = detect_split(model, data, args, f"{self.out} on {split}")
+            seconds = {"seconds": (time.perf_counter() - start) / len(found)}  # for each image
             self.out.mkdir(parents=True, exist_ok=True)
-            write_json(path, score(data, found, protocol_for(args.paper)))
+            write_json(path, score(data, found, protocol_for(args.paper)) | seconds)
         return json.loads(path.read_text())
 
     def cost(self) -> dict[str, Any]:
@@ -118,10 +127,11 @@ def sweep(args: Namespace, row: str) -> dict[float, float]:
 def measure(args: Namespace, row: str) -> dict[str, Any]:
     name = row.split()[0]
     swept = row if row in args.add else name  # Tables II to IV take their rates from Table I
-    rates = sweep(args, swept) if args.sweep and name != ZERO_SHOT else {}
+    tuned = name not in (ZERO_SHOT, ENLARGED)
+    rates = sweep(args, swept) if args.sweep and tuned else {}
     rate = max(rates, key=rates.__getitem__, default=None)
     held_out = args.split == "val" and not find_files(args.data)["val"]  # other images by seed
-    seeds = args.seeds if name != ZERO_SHOT or held_out else 1
+    seeds = args.seeds if tuned or held_out else 1
     runs = [Run(args, row, rate, seed) for seed in range(seeds)]
     scores = {Path(s).stem: [run.scores(s) for run in runs] for s in [args.split, *args.also]}
     cost = min((run.cost() for run in runs), key=lambda cost: cost["seconds"] or 0)  # least busy
