@@ -132,8 +132,8 @@ class Tiling:
             return image
         boxes = np.hstack([np.floor(photo.boxes[:, :2]), np.ceil(photo.boxes[:, 2:])])
         boxes = boxes.clip(0, image.size * 2).astype(int)
-        spared = [(image.crop(box), box) for box in map(tuple, boxes[~hidden])]
-        for box in map(tuple, boxes[hidden]):
+        spared = [(image.crop(box), box) for box in boxes[~hidden].tolist()]
+        for box in boxes[hidden].tolist():
             image.paste(self.protocol.blank, box)
         for pixels, box in spared:
             image.paste(pixels, box)
