@@ -1,88 +1,93 @@
 """Score a detector on labelled images, or detect and draw on any images."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 import mpi
 from mpi.errors import one_line_errors
 from mpi.run.flags import EvalFlags, eval_flags
 
+if TYPE_CHECKING:
+    from torch import device
 
-def evaluate(f: EvalFlags) -> None:
+
+def evaluate(f: EvalFlags, on: "device", out: Path) -> None:
     # These take seconds to import, and --help should not wait for them.
-    from mpi.data.coco import key, read_coco
-    from mpi.data.protocol import protocol_for
-    from mpi.data.splits import read_split, subset, without_unused
+    from mpi.data.classes import for_scoring
+    from mpi.data.coco import HoldOut, key, read_coco
+    from mpi.data.images import Damaged
+    from mpi.data.splits import read_split, subset
     from mpi.results.coco import read_results
-    from mpi.run.report import detect_split, print_scores, write_examples
-    from mpi.system import devices
-    from mpi.system.files import output_folder, write_json
+    from mpi.run.report import describe_step, detect_split, scored, write_report
+    from mpi.system.devices import say
+    from mpi.weights.tuned import tuned_file
 
-    device = devices.start(quiet=bool(f.detections))
-    out = devices.on_first(lambda: output_folder(f.out, "eval"))
-    model = None if f.detections else mpi.load(f.weights, f.tuned).to(device)
+    model = None if f.detections else mpi.load(f.weights, f.tuned).to(on)
     tuning = model.tuning if model else None
-
     if f.annotations:
-        data = read_coco(f.annotations, f.images if model else [])
-    elif f.data:  # a tuned file's seed holds out the images that its training did
-        data = read_split(f.data, f.split, tuning.seed if tuning else f.seed, bool(model))
+        data = read_coco(f.annotations, f.images[0] if model else None)
+    elif f.data:  # a tuned file holds out the images that its training did
+        held = tuning.held_out if tuning else HoldOut(f.seed)
+        data = read_split(f.data, f.split, held, bool(model))
+    data = for_scoring(data, f.classes, tuning.wording if tuning else {})
     for note in data.notes:
-        devices.say(note)
-    if tuning:
-        data = without_unused(data, tuning.classes)
+        say(note)
     results = read_results(f.detections, data) if f.detections else {}
     if f.subset:
         data = subset(data, f.subset, f.seed)
 
     if model:
-        title = "tuned" if tuning else "zero-shot"
-        found = detect_split(model, data, f, title)
+        title, damaged = "tuned" if tuning else "zero-shot", Damaged()
+        paths = [photo.path for photo in data.photos]
+        data, found = detect_split(model, data, f, damaged, title)
+        damaged.report(paths)
     else:
         title, found = "detections", [results[key(photo.id)] for photo in data.photos]
-
-    if devices.RANK == 0:
-        scores = print_scores(data, {title: found}, protocol_for(f.paper))
-        write_json(out / "metrics.json", scores[title])
-        if model:
-            write_examples(out, data, {title: found}, f.threshold)
-        print(f"results are in {out}")
+    write_report(out, {title: scored(data, found, f.paper)}, f.threshold if model else None)
+    if f.tuned and tuning and tuning.chosen_on:
+        say(describe_step(tuned_file(f.tuned)))
 
 
-def detect_and_draw(f: EvalFlags) -> None:
-    from mpi.data.images import affordable, find_images, image_size, prefetch, read_image
+def detect_and_draw(f: EvalFlags, on: "device", out: Path) -> None:
+    from mpi.data.images import Damaged, find_images, prefetch, read_image
     from mpi.methods.tiling import tiling_for
     from mpi.results.coco import write_results
     from mpi.results.detection import find_objects
     from mpi.results.pictures import draw_detections
     from mpi.system import devices
-    from mpi.system.files import output_folder
 
-    paths = find_images(f.images)
-    device = devices.start()
-    out = devices.on_first(lambda: output_folder(f.out, "detect"))
-    model = mpi.load(f.weights, f.tuned).to(device)
-    classes = f.classes or model.tuning.classes
+    paths, damaged = find_images(f.images), Damaged()
+    model = mpi.load(f.weights, f.tuned).to(on)
+    classes = list(f.classes or model.tuning.classes)
+    words = [(f.classes or {}).get(name) or name for name in classes]
     tiling = tiling_for(model, None, f.tile, f.overlap, f.enlarge, f.paper)
 
     numbered = devices.share(list(enumerate(paths, 1)))
-    workers = affordable(f.workers, map(image_size, paths))
-    images = prefetch(read_image, [path for _, path in numbered], workers)
+    images = filter(None, prefetch(damaged.read, [path for _, path in numbered], workers=1))
     effort = {"micro_batch": f.micro_batch, "precision": f.precision}
-    results = find_objects(model, images, classes, tiling, f.threshold, **effort)
+    readable = (pair for pair in numbered if pair[1] not in damaged)
     found = []
-    for (number, path), objects in zip(numbered, results, strict=True):
+    for objects in find_objects(model, images, words, tiling, f.threshold, **effort):
+        number, path = next(readable)
         picture = out / f"{number}-{path.stem[:50]}.png"
         draw_detections(read_image(path), {path.name: objects}, classes, f.threshold, picture)
         print(f"{path}: {len(objects.scores)} found, drawn in {picture}")
-        found.append(objects)
-    found = devices.join(found)
-    if devices.RANK == 0:
-        write_results(out / "detections.json", found, [str(path) for path in paths], classes)
+        found.append((number, str(path), objects))
+    damaged.report(paths)
+    _, names, results = zip(*sorted(sum(devices.gather(found), [])), strict=True)
+    devices.on_first(lambda: write_results(out / "detections.json", results, names, classes))
 
 
 def main(argv: list[str] | None = None) -> None:
     with one_line_errors():
         f = eval_flags(argv)
-        command = evaluate if f.data or f.annotations else detect_and_draw
-        command(f)
+        from mpi.system import devices
+        from mpi.system.files import output_folder
+
+        labelled, on = f.data or f.annotations, devices.start(quiet=bool(f.detections))
+        with output_folder(f.out, "eval" if labelled else "detect") as out:
+            (evaluate if labelled else detect_and_draw)(f, on, out)
+            devices.say(f"results are in {out}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """Tune Grounding DINO on a COCO-format data set. With no flags: the demo, on generated streets."""
 
 import math
+from typing import TYPE_CHECKING
 
 import mpi
 from mpi.errors import one_line_errors
 from mpi.run.flags import TrainFlags, train_flags
 
+if TYPE_CHECKING:
+    from mpi.run.run import Run
 
-def train(f: TrainFlags, report: bool = True) -> None:
+
+def train(f: TrainFlags, run: "Run") -> None:
+    """`run` has the plumbing: the folder, checkpoints, the log, validation, Ctrl-C and torchrun."""
     # These take seconds to import, and --help should not wait for them.
     import torch
 
@@ -15,26 +20,25 @@ def train(f: TrainFlags, report: bool = True) -> None:
     from mpi.loss.terms import loss_terms
     from mpi.methods.table import default_rate
     from mpi.methods.tiling import tiling_for
-    from mpi.run.run import Run
     from mpi.run.step import parts, shared_inputs
-
-    run = Run(f)  # the folder, checkpoints, the log, Ctrl-C and torchrun
-    data, val = run.data()
 
     # Load the detector, freeze it, and insert what the method trains: for MPI, an MHP encoder.
     torch.manual_seed(f.seed)
-    model = mpi.load(f.weights)
+    model = mpi.load(f.weights, f.tuned)
+    data = run.data(model)
     tiling = tiling_for(model, data, f.tile, f.overlap, f.enlarge, f.paper, run.tiling)
-    mpi.adapt(model, data.classes, f.method, f.heads, f.points, f.rank, tiling, f.seed)
+    mpi.adapt(model, data, f.method, f.heads, f.points, f.rank, tiling)
     parameters = list(model.to(run.device).trained().values())
 
     batches = Batches(data, tiling, f.batch_size, f.seed)
     steps = f.max_steps or f.epochs * batches.per_epoch
-    rate = f.lr or default_rate(f.method, model.config.width)
+    rate = f.lr or default_rate(f.method, model.config.width, steps)
     optimizer = torch.optim.AdamW(parameters, rate, weight_decay=1e-4, fused=True)
 
     for step, batch in run.steps(model, optimizer, batches, steps):
-        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+        rise = min(1, (step + 1) / run.warm_up(steps))
+        fall = (1 + math.cos(math.pi * step / steps)) / 2
+        optimizer.param_groups[0]["lr"] = rate * rise * fall
         optimizer.zero_grad()
         losses = []
         # The words and p are the same for every tile. The tiles go in as many at a time as fit.
@@ -46,18 +50,20 @@ def train(f: TrainFlags, report: bool = True) -> None:
                 loss.backward()
                 losses.append(loss.detach())
                 del out, loss  # or their graph would lie about while the next is built
-        run.add_up(losses)
-        torch.nn.utils.clip_grad_norm_(parameters, 0.1)
-        optimizer.step()
+        if run.add_up(losses):  # a step that is not finite is skipped
+            torch.nn.utils.clip_grad_norm_(parameters, 0.1)
+            optimizer.step()
 
-    run.save(model)
-    if report:
-        run.validate(model, val)
+    run.finish()
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None, validate: bool = True) -> None:
     with one_line_errors():
-        train(train_flags(argv))
+        f = train_flags(argv)
+        from mpi.run.run import start
+
+        with start(f, validate) as run:
+            train(f, run)
 
 
 if __name__ == "__main__":

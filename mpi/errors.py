@@ -13,6 +13,14 @@ class InputError(ValueError):
     """A flag, file or class name that cannot be used. The message says which, and why."""
 
 
+class OutOfLimits(InputError):
+    """A setting that is too large or too small, from a flag or from a file."""
+
+
+class NotFinite(InputError):
+    """The model's weights are ruined, as a rate that is too high leaves them."""
+
+
 @contextmanager
 def reading(source: object, kind: str) -> Iterator[None]:
     """Name the file when a library fails on it: a damaged file can raise almost anything.
@@ -21,9 +29,9 @@ def reading(source: object, kind: str) -> Iterator[None]:
     """
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:
+        if type(error) is InputError:  # it names its cause already
+            raise
         reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"cannot read {source} as {kind}: {reason}") from error
 

@@ -30,7 +30,7 @@ HERE, SCRATCH = Path(__file__).parent, tempfile.TemporaryDirectory()
 def streets(count: int = 64, sides: tuple[int, int] = SMALL, split: str = "course") -> Dataset:
     """Generated scenes that no model here was trained on. Objects measure `sides`, in pixels."""
     folder = write_scenes(Path(SCRATCH.name, f"{count} {sides}"), {split: count}, sides, SIZE)
-    return read_coco(folder / f"{split}.json", [folder / "images"])
+    return read_coco(folder / f"{split}.json", folder / "images")
 
 
 def pixels_of(data: Dataset) -> Tensor:

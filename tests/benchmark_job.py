@@ -102,10 +102,10 @@ if __name__ == "__main__":
             write_split(folder, split, images, images * 280 // 12)
         print(f"\ntraining starts after {seconds_to_first_step(folder, args.weights):.1f} s")
         for workers in (1, 2):
-            rate = tiles_per_second(read_coco(folder / "val.json", [folder]), tiling, workers)
+            rate = tiles_per_second(read_coco(folder / "val.json", folder), tiling, workers)
             print(f"{workers} workers cut {rate:.1f} tiles a second")
 
-        data, start = read_coco(folder / "val.json", []), time.perf_counter()
+        data, start = read_coco(folder / "val.json"), time.perf_counter()
         found = [detect_at_random(photo, tiling) for photo in data.photos]
         merged = time.perf_counter()
         score(data, found, tiling.protocol)

@@ -110,13 +110,16 @@ def train(*flags, **named):
 
 
 def train_only(*flags, **named):
-    """Without the scoring and the pictures, which take longer than a short run's training."""
-    with mock.patch("mpi.run.run.compare"):
-        train(*flags, **named)
+    """Keeping the last step, without the scoring and the pictures, which take longest."""
+    train_command.main(as_flags(*flags, **named), validate=False)
+
+
+def log_of(run):
+    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
 
 
 def losses(run):
-    return [json.loads(line)["loss"] for line in (run / "log.jsonl").read_text().splitlines()]
+    return [entry["loss"] for entry in log_of(run) if entry["step"]]
 
 
 def evaluate(*flags, **named):

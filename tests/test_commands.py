@@ -15,6 +15,7 @@ from helpers import (
     ROOT,
     as_flags,
     evaluate,
+    log_of,
     losses,
     read_json,
     relative_error,
@@ -43,18 +44,22 @@ def test_what_a_run_leaves(run):
     metrics = read_json(run / "metrics.json")
     assert metrics.keys() & metrics["zero_shot"].keys() >= METRICS
     assert metrics["trainable_parameters"] == 33_720
-    log = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+    start, *log = log_of(run)
+    assert start.keys() == {"step", "val_coco_mAP"}
     assert [entry["step"] for entry in log] == [1, 2, 3, 4, 5, 6]
-    assert log[0].keys() == {"step", "loss", "lr", "seconds"}
+    assert log[0].keys() == {"step", "loss", "lr", "seconds"} and "val_coco_mAP" in log[-1]
     assert log[3]["lr"] == pytest.approx(log[0]["lr"] / 2)  # half way down the cosine
-    assert Image.open(run / "loss.png").width and Image.open(run / "detections-1.png").width
+    assert all(Image.open(run / f"{name}.png").width for name in ("loss", "batch", "detections-1"))
+    assert read_json(run / "settings.json")["--batch-size"] == 3
+    assert metrics["step"] == mpi.load(tuned=run).tuning.step == 6
 
 
 def test_the_demo_raises_the_score(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("mpi.run.run.DEMO", {"train": 60, "val": 20})
     train(max_steps=40)
-    metrics = read_json(tmp_path / "runs/demo/metrics.json")
+    metrics, log = read_json(tmp_path / "runs/demo/metrics.json"), log_of(tmp_path / "runs/demo")
+    assert log[1]["lr"] < log[2]["lr"] < log[3]["lr"] < log[4]["lr"] > log[5]["lr"]  # the warm-up
     assert metrics["mAP"] > metrics["zero_shot"]["mAP"] >= 10
     assert "33,720 trainable of 2,121,408 parameters" in capsys.readouterr().out
 
@@ -80,8 +85,8 @@ def test_a_seeded_subset_decodes_each_image_once(scenes, tmp_path, no_pictures):
     chosen = []
     for i, seed in enumerate([0, 0, 1]):
         with (
-            mock.patch("mpi.run.report.write_examples"),
-            mock.patch("mpi.run.report.read_image", side_effect=read_image) as read,
+            mock.patch("mpi.run.report.write_report"),
+            mock.patch("mpi.data.images.read_image", side_effect=read_image) as read,
         ):
             evaluate(
                 data=scenes,
@@ -127,12 +132,19 @@ def test_names_stay_text_and_nothing_is_written_outside(tmp_path):
     assert list(read_json(out / "metrics.json")["per_class"]) == classes
 
 
-@pytest.mark.parametrize("name", ["train.json", "images/train-2.png", "images/val-2.png"])
-def test_a_truncated_file_gives_one_line(scenes, tmp_path, name):
+def test_truncated_labels_give_one_line(scenes, tmp_path):
     data = shutil.copytree(scenes, tmp_path / "data")
-    (data / name).write_bytes((data / name).read_bytes()[:900])
-    with pytest.raises(SystemExit, match=f"^error: cannot read .*{name}[^\n]*$"):
+    (data / "train.json").write_bytes((data / "train.json").read_bytes()[:900])
+    with pytest.raises(SystemExit, match="^error: cannot read .*train.json[^\n]*$"):
         train(data=data, weights="nano", epochs=1, out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("flags", [["--threshold", "30"], ["--seed", "9" * 30], ["--seed", "-1"]])
+def test_absurd_numbers_are_refused_while_parsing(flags, capsys):
+    with pytest.raises(SystemExit):
+        evaluate(*flags)
+    [line] = capsys.readouterr().err.splitlines()
+    assert flags[0] in line
 
 
 @pytest.mark.parametrize("script", ["train.py", "eval.py"])
@@ -147,6 +159,8 @@ def test_flags_are_answered_without_torch(script):
     [
         ({"points": "encoder"}, "unknown point 'encoder'"),
         ({"weights": "tiny.pth"}, "no weights at tiny.pth"),
+        ({"heads": 10**9}, "heads is 1000000000"),
+        ({"classes": "zebra"}, "no class 'zebra': it has people"),
         ({"overlap": 128}, "less than --tile"),
         ({"enlarge": 99}, "from 65 to 4096"),
         ({"data": "nowhere"}, "nowhere"),
@@ -219,6 +233,6 @@ def test_the_paper_protocol_on_soda_ds_layout(tmp_path, capsys, no_pictures):
     train("--paper", data=tmp_path, weights="nano", max_steps=1, out=out)
     _, about = read_tensors(out / "tuned.safetensors")
     assert about["tuning"]["tiling"] == Tiling((800, 800), 150, 1.5, protocol=SODA_D).to_json()
-    assert about["tuning"]["classes"] == CLASSES and read_json(out / "log.jsonl")["lr"] == 1e-4
+    assert about["tuning"]["classes"] == CLASSES and log_of(out)[1]["lr"] == 1e-4
     assert {row["image_id"] for row in read_json(out / "detections.json")} == {0}
     assert "SODA-D's protocol" in capsys.readouterr().out

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, evaluate, read_json, train, write_coco
 
-from mpi.data.coco import read_coco
+from mpi.data.coco import HoldOut, read_coco
 from mpi.data.images import read_image
 from mpi.data.splits import read_split
 from mpi.errors import InputError
@@ -48,14 +48,12 @@ def train_on_variant(name, out):
 )
 def test_variant_is_the_same_as_clean(name, clean_run, tmp_path, no_pictures):
     file = VARIANTS / name / "annotations.json"
-    clean = read_coco(VARIANTS / "clean/annotations.json", [VARIANTS / "clean/images"])
-    data = read_coco(file, [VARIANTS / name / EXPECTED[name]["image_root"]])
+    clean = read_coco(VARIANTS / "clean/annotations.json", VARIANTS / "clean/images")
+    data = read_coco(file, VARIANTS / name / EXPECTED[name]["image_root"])
     assert (data.classes, objects(data)) == (clean.classes, objects(clean))
     for photo, same in zip(data.photos, clean.photos, strict=True):
         assert np.array_equal(read_image(photo.path), read_image(same.path))
-    assert objects(read_split(file.parent, "val", 0)) == objects(
-        read_split(VARIANTS / "clean", "val", 0)
-    )
+    assert objects(read_split(file.parent, "val")) == objects(read_split(VARIANTS / "clean", "val"))
 
     out = train_on_variant(name, tmp_path / "run")
     if name != "visdrone_ignored_regions":  # whose region is painted over in training
@@ -68,7 +66,7 @@ def test_variant_is_the_same_as_clean(name, clean_run, tmp_path, no_pictures):
     )
     evaluate(annotations=file, detections=tmp_path / "perfect.json", out=tmp_path / "score")
     metrics = read_json(tmp_path / "score/metrics.json")
-    assert [v for k, v in metrics.items() if "mAP" in k] == pytest.approx([100] * 9)
+    assert [v for k, v in metrics.items() if "mAP" in k] == pytest.approx([100] * 10)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +98,7 @@ def test_splits_are_found(layout, tmp_path):
     (tmp_path / file.format("train")).with_name("captions_train2017.json").write_text(
         '{"images": []}'
     )
-    assert [len(read_split(tmp_path, s, 0).photos) for s in ("train", "val", "test")] == [3, 2, 1]
+    assert [len(read_split(tmp_path, s).photos) for s in ("train", "val", "test")] == [3, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -117,11 +115,11 @@ def test_without_a_validation_split_a_fifth_is_held_out_by_seed(file, images, tm
     (tmp_path / "notes.json").write_text('{"categories": []}')
 
     def ids(split, seed):
-        return [photo.id for photo in read_split(tmp_path, split, seed).photos]
+        return [photo.id for photo in read_split(tmp_path, split, HoldOut(seed)).photos]
 
     assert sorted(ids("train", 0) + ids("val", 0)) == list(range(20))
     assert ids("val", 0) == ids("val", 0) != ids("val", 1)
-    assert "holding out 4 of 20" in read_split(tmp_path, "val", 0).notes[-1]
+    assert "4 of 20 images (held out)" in read_split(tmp_path, "val").notes[-1]
 
 
 def test_classes_are_matched_by_name(scenes, run, tmp_path, no_pictures):
@@ -144,9 +142,9 @@ def test_bad_boxes_are_counted(tmp_path):
         (0, math.nan, 5, 9, 9),
         (0, 5, 5, math.inf, 9),
     ]
-    data = read_coco(write_coco(tmp_path / "a.json", [[BOX, *bad]]), [tmp_path])
+    data = read_coco(write_coco(tmp_path / "a.json", BOX, *bad), tmp_path)
     assert objects(data) == [("car", [10, 10, 30, 30])]
-    assert [note.split(" as ")[1] for note in data.notes] == [
+    assert [note.split(" as ")[1] for note in data.notes[1:]] == [
         "empty: 2",
         "outside the image: 1",
         "not finite: 2",
@@ -157,24 +155,24 @@ def test_missing_images_are_named(tmp_path):
     file = write_coco(tmp_path / "a.json", [[BOX]] * 3)
     (tmp_path / "a-1.png").unlink()
     with pytest.raises(InputError, match="1 of 3 images are missing .* a-1.png"):
-        read_coco(file, [tmp_path])
+        read_coco(file, tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings(tmp_path, encoding):
     file = write_coco(tmp_path / "a.json", [[BOX]], classes=["vélo"])
     file.write_text(json.dumps(read_json(file), ensure_ascii=False), encoding)
-    assert read_coco(file, []).classes == ["vélo"]
+    assert read_coco(file).classes == ["vélo"]
 
 
 @pytest.mark.parametrize("width", [math.nan, "n/a", "128.0", None])
 def test_a_width_that_is_no_plain_number(tmp_path, width):
     file = write_coco(tmp_path / "a.json", [[BOX]])
     file.write_text(file.read_text().replace('"width": 128', f'"width": {json.dumps(width)}'))
-    assert read_coco(file, [tmp_path]).photos[0].size == (128, 128)
+    assert read_coco(file, tmp_path).photos[0].size == (128, 128)
 
 
 @pytest.mark.parametrize("name", [None, " "])
 def test_a_category_without_a_name(tmp_path, name):
     with pytest.raises(InputError, match="category 1 has no name"):
-        read_coco(write_coco(tmp_path / "a.json", [[BOX]], classes=["car", name]), [])
+        read_coco(write_coco(tmp_path / "a.json", [[BOX]], classes=["car", name]))

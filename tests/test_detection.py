@@ -89,6 +89,12 @@ def test_neighbours_2_px_apart_stay_two(side, x):
     close(torch.tensor(found_in((400, 300), boxes, colours=["red", "lime"])).long(), boxes, 1)
 
 
+@pytest.mark.parametrize("side", [8, 30, 60])
+def test_an_object_in_front_of_a_large_one_is_no_piece(side):
+    boxes = [[20, 20, 320, 320], [140, 140, 140 + side, 140 + side]]
+    close(torch.tensor(found_in((400, 400), boxes, colours=["red", "lime"])).long(), boxes, 4)
+
+
 def test_a_dense_scene_loses_nothing():
     boxes = [[x, y, x + 4, y + 4] for x in range(2, 300, 12) for y in range(2, 300, 12)]
     close(torch.tensor(found_in((304, 304), boxes)), torch.tensor(boxes).float(), 1e-3)
@@ -206,10 +212,11 @@ def test_each_object_has_one_label(nano, scenes):
     assert twice(pairs) > 0 == twice(mpi.detect(nano, paths, CLASSES))
 
 
-def test_a_sign_larger_than_the_overlap_is_not_dropped_for_its_pieces(nano):
-    found = mpi.detect(nano, ROOT / "tests/reference/large_sign.png", CLASSES)
-    signs = found.boxes[found.labels == CLASSES.index("traffic-sign")]
-    close(signs[0], [256.0, 10, 339, 84], 3)
+def test_a_sign_larger_than_the_overlap_is_one_box(nano):
+    found = mpi.detect(nano, ROOT / "tests/reference/user_inputs/large_sign/sign.png", CLASSES)
+    [sign] = found.boxes[found.labels == CLASSES.index("traffic-sign")]
+    assert len(found.boxes) == 4  # nor do the other three objects come with pieces
+    close(sign, [256.0, 10, 339, 84], 3)
 
 
 @pytest.mark.parametrize("factor", [1, 2, 3, 4])

@@ -34,7 +34,7 @@ def test_a_27th_point_is_trained_by_default(scenes, run, tmp_path):
     program = (
         "import sys, mpi, train\n"
         "flags = ['--data', sys.argv[1], *'--weights nano --max-steps 2 --out out'.split()]\n"
-        "train.train(train.train_flags(flags), report=False)\n"
+        "train.main(flags, validate=False)\n"
         "print(len(mpi.load(tuned='out').mhp.points), len(mpi.load(tuned=sys.argv[2]).mhp.points))"
     )
     said = subprocess.check_output([sys.executable, "-c", program, scenes, run], cwd=tmp_path)
@@ -60,8 +60,14 @@ def test_a_new_method_trains_saves_reloads_and_resumes(scenes, tmp_path, nano, m
     monkeypatch.setitem(METHODS, name, method)
     flags = {"data": scenes, "weights": "nano", "method": name, "max_steps": 3, "batch_size": 2}
     train_only(**flags, out=tmp_path / "whole")
+
+    def interrupt(run, steps):
+        if getattr(run, "step", 0):
+            signal.raise_signal(signal.SIGINT)
+        return 1
+
     with (
-        mock.patch.object(Run, "record", lambda *_, **__: signal.raise_signal(signal.SIGINT)),
+        mock.patch.object(Run, "warm_up", interrupt),
         pytest.raises(SystemExit, match="after step 1"),
     ):
         train_only(**flags, out=tmp_path / "stopped")
@@ -139,4 +145,4 @@ def test_the_data_imports_no_model():
     assert others == {"mpi.loss.Target"}
     assert not any(name.startswith("mpi") for name in imports_of(ROOT / "mpi/loss/__init__.py"))
     system = [name for file in (ROOT / "mpi/system").glob("*.py") for name in imports_of(file)]
-    assert not any(re.match(r"mpi\.(?!errors)", name) for name in system)
+    assert not any(re.match(r"mpi\.(?!errors|system)", name) for name in system)

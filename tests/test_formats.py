@@ -7,12 +7,13 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, close, losses, read_json, train_only
+from helpers import ROOT, close, losses, read_json, train, train_only
 
 import mpi
 from mpi.data.images import read_image
+from mpi.data.splits import read_split
 from mpi.results.detection import find_pairs
-from mpi.system.files import read_tensors
+from mpi.system.files import read_tensors, write_tensors
 
 FORMAT_1 = ROOT / "tests/format_1"
 SCENES, IMAGE = FORMAT_1 / "scenes", FORMAT_1 / "scenes/images/val-1.png"
@@ -54,12 +55,33 @@ def test_format_1_of_every_other_method(method, tmp_path):
     assert losses(run) == pytest.approx(logged, rel=1e-4)
 
 
-def test_format_2_opens_and_resumes(tmp_path):
-    shutil.unpack_archive(ROOT / "tests/format_2.zip", tmp_path)
+@pytest.mark.parametrize(("format", "resume"), [(2, train_only), (3, train)])
+def test_later_formats_open_and_resume(tmp_path, format, resume, no_pictures):
+    shutil.unpack_archive(ROOT / f"tests/format_{format}.zip", tmp_path)
     found, then = pairs(tmp_path, threshold=0.3), read_json(tmp_path / "found.json")
     close(found.scores, then["scores"], 1e-4)
     close(found.boxes, then["boxes"], 1e-2)
 
     logged = losses(tmp_path)
-    train_only("--resume", data=SCENES, out=tmp_path)
+    resume("--resume", data=SCENES, out=tmp_path)
     assert losses(tmp_path) == pytest.approx(logged, rel=1e-4)
+
+
+def test_format_1_holds_out_by_place_and_does_not_call_that_held_out(scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "val.json").unlink()
+    val = read_split(data, "val", mpi.load(tuned=FORMAT_1).tuning.held_out)
+    assert [photo.id for photo in val.photos] == [7]  # as random.Random(0).sample(range(8), 1)
+    assert "may have been tuned on" in val.name and "held out" not in val.name + str(val.notes)
+
+
+def test_format_1_keeps_its_prompt(tmp_path, nano):
+    tensors, about = read_tensors(FORMAT_1 / "tuned.safetensors")
+    about["tuning"]["classes"] = ["TrafficLight"]
+    write_tensors(tmp_path / "tuned.safetensors", tensors, about)
+    ids = mpi.load(tuned=tmp_path).prompt(["traffic light"]).ids.tolist()
+    assert (
+        ids
+        == nano.prompt(["trafficlight"]).ids.tolist()
+        != nano.prompt(["TrafficLight"]).ids.tolist()
+    )

@@ -29,7 +29,7 @@ def data_of(folder, size, sides):
             '"width": 8, "height": 8', '"width": {}, "height": {}'.format(*size)
         )
     )
-    return read_coco(file, [])
+    return read_coco(file)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_any_data_gets_an_input_like_those_of_pretraining(tmp_path_factory, trai
 
 def test_a_run_says_and_stores_its_geometry(scenes, tmp_path, capsys):
     train_only(data=scenes, weights="nano", max_steps=1, batch_size=1, out=tmp_path)
-    tiling, data = mpi.load(tuned=tmp_path).tuning.tiling, read_coco(scenes / "train.json", [])
+    tiling, data = mpi.load(tuned=tmp_path).tuning.tiling, read_coco(scenes / "train.json")
     assert tiling == fit(data, NANO) and (tiling.enlarge, tiling.coarse) == (2, False)
     assert describe(tiling, data) in capsys.readouterr().out
 

@@ -48,7 +48,7 @@ def test_arrays():
     assert np.array_equal(read_image(PICTURE / 255), PICTURE)
     assert np.array_equal(read_image(GREY.astype(np.uint16) * 257), read_image(GREY))
     for wrong in (PICTURE.transpose(2, 0, 1), PICTURE.astype(float), PICTURE[:0]):
-        with pytest.raises(ValueError, match="an image array is"):
+        with pytest.raises(ValueError, match="image array is"):
             read_image(wrong)
 
 

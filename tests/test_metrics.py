@@ -1,7 +1,9 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, evaluate, read_json, write_coco
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,15 +11,17 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mpi.data.coco import read_coco
+from mpi.results.boxes import Detections
 from mpi.results.coco import read_results
-from mpi.results.metrics import score, table
+from mpi.results.metrics import errors, score, table
+from mpi.run import report
 
 SODA = ROOT / "tests/reference/soda_eval"
 
 
 def scored(folder, truth, found, **options):
     """Both have a list of rows for each image; a detection's ends in its score."""
-    data = read_coco(write_coco(folder / "truth.json", truth, (400, 400), **options), [])
+    data = read_coco(write_coco(folder / "truth.json", truth, (400, 400), **options))
     rows = [
         {"image_id": id, "category_id": label, "bbox": box, "score": confidence}
         for id, own in enumerate(found)
@@ -99,3 +103,34 @@ def test_the_table_marks_what_got_worse(tmp_path):
         line.split()[0] for line in table({"a": before, "b": after}).splitlines() if "worse" in line
     ]
     assert marked == ["mAP_large"]
+
+
+def test_the_best_f1_by_hand(tmp_path):
+    truth = [(0, 20 * i, 5, 10, 10) for i in range(4)]
+    false = (0, 5, 200, 10, 10)
+    found = [(*truth[0], 0.9), (*false, 0.8), (*truth[1], 0.7), (*truth[2], 0.5)]
+    found += [(0, 20 * i, 300, 10, 10, 0.5) for i in range(5)]  # no threshold leaves just these out
+    best = scored(tmp_path, [truth], [found])["best_f1"]["car"]
+    assert best == pytest.approx({"precision": 200 / 3, "recall": 50, "threshold": 0.7})
+
+
+def test_any_name_keeps_the_columns_straight(tmp_path):
+    names, boxes = ["a", "b" * 80, "车辆"], [(i, 20 * i, 5, 10, 10) for i in range(3)]
+    metrics = scored(tmp_path, [boxes], [[(*box, 0.5) for box in boxes]], classes=names)
+    lines = table({"run": metrics}).splitlines()[-3:]
+    assert len({line.removesuffix(name) for line, name in zip(lines, names, strict=True)}) == 1
+
+
+def test_the_pictures_are_of_the_images_with_most_errors(tmp_path):
+    boxes = [(0, 20 * i, 5, 10, 10) for i in range(3)]
+    file = write_coco(tmp_path / "a.json", [boxes[:1], boxes[:2], [], boxes, boxes[:1]])
+    data = read_coco(file, tmp_path)
+    first = Detections(torch.tensor([[0.0, 5, 10, 15]]), torch.ones(1), torch.zeros(1).long())
+    assert [errors(photo, first, 0.3) for photo in data.photos[1:4]] == [
+        ([1], 0),
+        ([], 1),
+        ([1, 2], 0),
+    ]
+    with mock.patch("mpi.run.report.draw_detections") as draw:
+        report.write_report(tmp_path, {"run": report.scored(data, [first] * 5, paper=False)})
+    assert [call.args[-1].id for call in draw.call_args_list] == [3, 1, 2]

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -12,11 +13,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import read_json, train
+from helpers import as_flags, log_of, losses, read_json, train, train_only, write_coco
 
+import mpi
+from mpi.data.splits import read_split
 from mpi.methods.table import METHODS
 from mpi.run import run as runs
-from mpi.system.files import read_tensors
+from mpi.run.flags import train_flags
+from mpi.run.validation import Validation
+from mpi.system.files import new_folder, output_folder, read_tensors
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -33,21 +38,24 @@ def flags(scenes, tmp_path):
     }
 
 
-def at_step(step, event):
-    """Pass that step's loss through `event`."""
+def at_step(step, event, count=1):
+    """Pass the loss of that step, and of the next few, through `event`."""
+    steps = range(step, step + count)
     add_up = runs.Run.add_up
 
     def wrapped(run, losses):
-        add_up(run, list(map(event, losses)) if run.step == step else losses)
+        return add_up(run, list(map(event, losses)) if run.step in steps else losses)
 
     return mock.patch.object(runs.Run, "add_up", wrapped)
 
 
 def outcome(out):
-    log = [
-        json.loads(line) | {"seconds": 0} for line in (out / "log.jsonl").read_text().splitlines()
-    ]
-    return (out / "tuned.safetensors").read_bytes(), log, read_json(out / "metrics.json")
+    log = [entry | {"seconds": 0} for entry in log_of(out)]
+    last = {
+        name: hash(x.numpy().tobytes())
+        for name, x in read_tensors(out / "state.safetensors")[0].items()
+    }
+    return (out / "tuned.safetensors").read_bytes(), last, log, read_json(out / "metrics.json")
 
 
 @pytest.mark.parametrize(
@@ -162,28 +170,140 @@ def test_a_new_run_never_overwrites(flags, run, tmp_path, monkeypatch):
     assert sorted(os.listdir("runs")) == ["mpi", "mpi-2"]
 
 
-def test_a_loss_that_is_not_finite(flags, run, monkeypatch):
-    monkeypatch.setattr(runs, "SAVE_EVERY", 0)
-    with at_step(4, lambda loss: loss * torch.nan), pytest.raises(SystemExit, match="step 4"):
+@pytest.mark.parametrize("resume", [[], ["--resume"]])
+def test_a_folder_in_use_is_refused_even_while_it_is_empty(flags, resume):
+    with (
+        output_folder(flags["out"], "mpi"),
+        pytest.raises(SystemExit, match="another run is using"),
+    ):
+        train(*resume, **flags)
+    assert not flags["out"].exists()
+
+
+def test_runs_that_start_together_get_different_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "pathlib.Path.glob", lambda *_: []
+    )  # each looks before any has made its own
+    assert [new_folder("mpi").name for _ in range(3)] == ["mpi", "mpi-2", "mpi-3"]
+
+
+def test_steps_that_are_not_finite_are_skipped_and_counted(flags, capsys):
+    with at_step(1, lambda loss: loss * torch.nan, count=4):
         train(**flags)
-    assert read_tensors(flags["out"] / "state.safetensors")[1]["step"] == 3
-    train("--resume", **flags)
-    assert outcome(flags["out"]) == outcome(run)
+    assert "4 step(s) were skipped" in capsys.readouterr().out
+    *skipped, fifth, sixth = losses(flags["out"])
+    assert skipped == [None] * 4 and math.isfinite(fifth + sixth)
+    assert read_tensors(flags["out"] / "state.safetensors")[0]["mhp.mixer/step"] == 2
 
 
-def test_a_diverging_run_stops_with_its_step(flags):
-    with pytest.raises(SystemExit, match="not finite at step 2"):
+def test_five_in_a_row_stop_the_run_and_leave_a_usable_file(flags, scenes):
+    with pytest.raises(SystemExit, match="not finite at step 6, .* holds step 0.* lower --lr"):
         train(**flags, lr=1e30)
+    assert len(mpi.detect(mpi.load(tuned=flags["out"]), scenes / "images/val-1.png").boxes)
+
+
+@pytest.mark.parametrize("lr", [3, 1e30])
+def test_a_ruined_run_leaves_the_zero_shot_model(flags, lr, capsys):
+    train(**flags | {"max_steps": 3}, lr=lr)
+    metrics = read_json(flags["out"] / "metrics.json")
+    assert metrics["step"] == 0 and metrics["mAP"] == metrics["zero_shot"]["mAP"] > 10
+    assert "no step beat the start" in capsys.readouterr().out
+
+
+def test_a_stopped_run_holds_its_best_step_and_all_images_have_the_last_word(flags, capsys):
+    flags |= {"max_steps": 8}
+    make = Validation.__init__
+
+    def every_other_step(validation, *args):
+        make(validation, *args)
+        validation.due = {0, 2, 4, 6, 8}
+
+    with (
+        mock.patch.object(Validation, "__init__", every_other_step),
+        mock.patch.object(Validation, "check", side_effect=[10, 50, 40, 20, 30]),
+    ):
+        with (
+            at_step(5, lambda loss: signal.raise_signal(signal.SIGINT) or loss),
+            pytest.raises(SystemExit, match="after step 5.* holds step 2, chosen .* on val.json"),
+        ):
+            train(**flags)
+        train("--resume", out=flags["out"])
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    *others, tuned = (float(x) for x in next(x for x in lines if x[:1] == ["coco_mAP"])[2:5])
+    assert read_json(flags["out"] / "metrics.json")["step"] in (2, 8) and tuned >= max(others)
+
+
+def test_paper_keeps_the_last_step_and_does_not_warm_up(flags):
+    flags |= {"lr": 1e-4, "batch_size": 16, "max_steps": 20}
+    with runs.start(train_flags(as_flags("--paper", **flags))) as run:
+        assert (run.keep_best, run.warm_up(20)) == (False, 1)
+
+
+@pytest.mark.parametrize(("steps", "photos"), [(150, 60), (3000, 60), (40_000, 5000)])
+def test_the_checks_see_at_most_a_tenth_of_the_runs_work(run, scenes, steps, photos):
+    model, data = mpi.load(tuned=run), read_split(scenes, "val")
+    data.photos = data.photos[:1] * photos
+    plan = Validation(model, data, None, run, steps, 8 * steps)
+    tiles = len(model.tuning.tiling.windows(*data.photos[0].size))
+    checked = len(plan.due) * len(plan.subset.photos) * tiles
+    assert {0, steps} < plan.due and checked <= (1.5 * 8 * steps + 2 * photos * tiles) / 10
+
+
+def test_a_tuned_file_is_trained_further_on_its_own_data(run, tmp_path):
+    train(tuned=run, max_steps=2, batch_size=3, lr=1e-3, out=tmp_path)
+    assert (
+        read_json(tmp_path / "metrics.json")["before"]["mAP"]
+        == read_json(run / "metrics.json")["mAP"]
+    )
+    first, second = (read_tensors(x / "state.safetensors")[0]["mhp.mixer"] for x in (run, tmp_path))
+    assert 0 < (first - second).abs().max() < 3e-3
+    then = outcome(tmp_path)
+    train("--resume", out=tmp_path)
+    assert outcome(tmp_path) == then
+    with pytest.raises(SystemExit, match="tuned with heads 12"):
+        train(tuned=run, heads=3, out=tmp_path / "other")
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_tuned_file_is_trained_further_on_other_classes(flags, tmp_path, method):
+    train_only(**flags | {"method": method, "max_steps": 1, "classes": "vehicle"})
+    other = write_coco(tmp_path / "other/a.json", [[(0, 9, 9, 20, 20)]] * 5, classes=["drone"])
+    train_only(tuned=flags["out"], data=other.parent, max_steps=1, out=tmp_path / "next")
+    tuning = mpi.load("nano", tmp_path / "next").tuning
+    assert (tuning.method, tuning.classes, tuning.tiling.tile) == (method, ["drone"], (64, 64))
+
+
+@pytest.mark.parametrize("length", [0, 900], ids=["no header", "cut short"])
+def test_damaged_images_are_left_out_and_may_be_mended(flags, scenes, tmp_path, capsys, length):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    names = [f"images/{name}.png" for name in ("train-1", "train-2", "train-3", "val-2")]
+    for name in names:
+        (data / name).write_bytes((data / name).read_bytes()[:length])
+    flags |= {"data": data, "batch_size": 8}
+    train(**flags | {"out": tmp_path / "whole"})
+    said = capsys.readouterr().out
+    assert all(name in said for name in names) and "3 of 8 images" in said and "1 of 3" in said
+    assert {row["image_id"] for row in read_json(tmp_path / "whole/detections.json")} == {1, 3}
+
+    with at_step(1, lambda x: signal.raise_signal(signal.SIGINT) or x), pytest.raises(SystemExit):
+        train(**flags)
+    shutil.copytree(scenes, data, dirs_exist_ok=True)
+    capsys.readouterr()
+    train("--resume", out=flags["out"])
+    assert "left out" not in capsys.readouterr().out and len(losses(flags["out"])) == 6
 
 
 def test_a_full_disk(flags, run, monkeypatch):
     monkeypatch.setattr(runs, "SAVE_EVERY", 0)
-    full = OSError(errno.ENOSPC, "No space left on device")
-    with (
-        mock.patch("os.fsync", side_effect=[None, None, None, full]),
-        pytest.raises(SystemExit, match="step 3: .*No space left"),
-    ):
+
+    def fill(loss):
+        monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        return loss
+
+    with at_step(3, fill), pytest.raises(SystemExit, match="step 3: .*No space"):
         train(**flags)
-    assert sorted(os.listdir(flags["out"])) == ["log.jsonl", "state.safetensors"]
+    monkeypatch.setattr("os.fsync", lambda file: None)
+    assert not list(flags["out"].glob("*.partial"))
     train("--resume", **flags)
     assert outcome(flags["out"]) == outcome(run)

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 from helpers import as_flags, evaluate, read_json
 
-from mpi.data.splits import find_files
-from mpi.errors import InputError
+from mpi.data.export import find_files
+from mpi.errors import NotFinite
 from notebooks.experiments import tables
 
 
@@ -47,7 +47,7 @@ def test_zero_shot_is_scored_on_every_seeds_held_out_images(scenes, tmp_path, mo
 def test_the_sweep_stops_one_step_past_the_peak(peak):
     def run(args, row, rate, seed):
         if rate > 2 * peak and rate > 0.05:
-            raise InputError("the loss is not finite at step 3")
+            raise NotFinite("the loss is not finite at step 3")
         return mock.Mock(scores=lambda split: {"mAP": min(rate / peak, peak / rate)})
 
     with mock.patch.object(tables, "Run", run):

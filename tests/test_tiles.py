@@ -31,7 +31,7 @@ def test_official_training_tiles(tmp_path):
     file = write_coco(
         tmp_path / "a.json", [boxes], (case["width"], case["height"]), [*"abcdefghi", "ignore"]
     )
-    tiles = choose_tiles(read_coco(file, []), PAPER, 0)
+    tiles = choose_tiles(read_coco(file), PAPER, 0)
     for tile, theirs in zip(tiles, case["train"]["tiles_with_boxes"], strict=True):
         labels, boxes = target_of(tile, SODA_D)
         kept = [box for box in theirs["boxes"] if not box["dropped"]]
@@ -59,7 +59,7 @@ def test_targets_lie_on_their_objects(tmp_path_factory, width, height, enlarge, 
     image.save(folder / "a-0.png")
 
     tiling = Tiling(tile, 32, enlarge)
-    [batch] = Batches(read_coco(file, [folder]), tiling, 99, seed).load(range(1), 1)
+    [batch] = Batches(read_coco(file, folder), tiling, 99, seed).load(range(1), 1)
     assert any(len(target.labels) for target in batch.targets)
     for pixels, target in zip(batch.pixels, batch.targets, strict=True):
         for cx, cy, w, h in (torch.tensor(tiling.shown * 2) * target.boxes).tolist():
@@ -76,7 +76,7 @@ def test_crowds_and_ignored_regions_are_not_taught_as_background(tmp_path, regio
     file = write_coco(
         tmp_path / "a.json", [[region, (0, 10, 10, 10, 10)]], classes=["car", "ignore"]
     )
-    batches = Batches(read_coco(file, [tmp_path]), NANO, 1, 0)
+    batches = Batches(read_coco(file, tmp_path), NANO, 1, 0)
     [tile] = batches.tiles
     pixels = batches.pixels_of(tile)
     assert len(target_of(tile, OURS).labels) == 1
@@ -85,7 +85,7 @@ def test_crowds_and_ignored_regions_are_not_taught_as_background(tmp_path, regio
 
 
 def test_an_epoch_shows_each_tile_once_and_moves_it_a_little(scenes):
-    batches = Batches(read_coco(scenes / "train.json", []), NANO, 3, 0)
+    batches = Batches(read_coco(scenes / "train.json"), NANO, 3, 0)
     batches.tiles = [
         tile._replace(photo=replace(tile.photo, id=i)) for i, tile in enumerate(batches.tiles)
     ]
@@ -104,7 +104,7 @@ def test_each_pass_teaches_what_it_answers_for(tmp_path):
     """One 100 px box among 5,000 specks, which would be 10,000 denoising queries in one tile."""
     specks = [(0, x, y, 4, 4) for x in range(200, 1200, 10) for y in range(200, 700, 10)]
     file = write_coco(tmp_path / "a.json", [[(1, 70, 70, 100, 100), *specks]], (1200, 700), "ab")
-    [photo] = read_coco(file, []).photos
+    [photo] = read_coco(file).photos
     for window in NANO.windows(*photo.size):
         labels = target_of(Tile(photo, window), OURS).labels.tolist()
         assert window.width == 128 or 0 not in labels

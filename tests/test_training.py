@@ -5,13 +5,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, as_batch, backward, relative_error, train, wake
+from helpers import CLASSES, as_batch, backward, relative_error, train, train_only, wake
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpi
 from mpi.loss import Target
 from mpi.loss.matching import match
+from mpi.methods.table import METHODS, default_rate
 from mpi.mhp import MHPEncoder
 from mpi.system.files import read_tensors
 from mpi.weights.base import fingerprint
@@ -69,15 +70,17 @@ def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(
         return mock.patch.object(owner, "forward", autospec=True, side_effect=owner.forward)
 
     with (
-        mock.patch("mpi.run.run.save", side_effect=mpi.save) as saved,
+        mock.patch("mpi.run.validation.save", side_effect=mpi.save) as saved,
         spy(MHPEncoder) as mhp,
         spy(type(nano.bert)) as bert,
     ):
-        train(data=scenes, weights="nano", max_steps=4, batch_size=4, micro_batch=1, out=tmp_path)
+        train_only(
+            data=scenes, weights="nano", max_steps=4, batch_size=4, micro_batch=1, out=tmp_path
+        )
     after = saved.call_args.args[0].state_dict()
     assert all(torch.equal(x, after[name]) for name, x in nano.state_dict().items())
-    assert mhp.call_count == 4 * 2 + 1  # before and after a step's tiles, and the tuned evaluation
-    assert bert.call_count == 4 + 2  # each step, and each evaluation
+    assert mhp.call_count == 4 * 2  # before and after a step's tiles
+    assert bert.call_count == 4
 
 
 def test_heads_and_points_set_what_is_trained(scenes, tmp_path, no_pictures):
@@ -95,7 +98,7 @@ def test_heads_and_points_set_what_is_trained(scenes, tmp_path, no_pictures):
 
 
 def test_full_tuning_trains_every_part_and_serves_as_a_base(scenes, tmp_path, nano, no_pictures):
-    train(data=scenes, weights="nano", method="full", max_steps=2, batch_size=2, out=tmp_path)
+    train_only(data=scenes, weights="nano", method="full", max_steps=2, batch_size=2, out=tmp_path)
     tensors, _ = read_tensors(tmp_path / "tuned.safetensors")
     moved = {
         name.split(".")[0]
@@ -108,3 +111,11 @@ def test_full_tuning_trains_every_part_and_serves_as_a_base(scenes, tmp_path, na
         == fingerprint(mpi.load("nano", tmp_path))
         != fingerprint(nano)
     )
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_default_rate_falls_with_the_length_to_the_papers(method):
+    rates = [default_rate(method, 256, steps) for steps in (1, 150, 600, 2400, 43_000, 10**6)]
+    assert all(later <= rate * (1 + 1e-9) for rate, later in zip(rates, rates[1:], strict=False))
+    assert rates[-2:] == pytest.approx([1e-4, 1e-4])
+    assert default_rate(method, 64, 150) == METHODS[method].rate

@@ -123,7 +123,7 @@ def test_a_tuned_file_restores_its_setting(run):
     assert model.tuning.classes == CLASSES
     assert (model.tuning.base, model.tuning.tiling.tile) == ("nano", (64, 64))
     tensors, about = read_tensors(run / "tuned.safetensors")
-    assert about["format"] == 2
+    assert about["format"] == 3
     assert sum(x.numel() for x in tensors.values()) == 33_720
     with pytest.raises(InputError, match="pass a tuned file as --tuned"):
         mpi.load(run)
@@ -179,8 +179,8 @@ def test_saving_loses_nothing_that_a_users_loop_trained(nano, tmp_path):
     mpi.save(mpi.load(tuned=tmp_path / "first.safetensors"), tmp_path / "second")
     again = mpi.load(tuned=tmp_path / "second")
     torch.testing.assert_close(again.state_dict(), nano.state_dict(), rtol=0, atol=0)
-    with pytest.raises(InputError, match="already has mpi"):
-        mpi.adapt(again, CLASSES)
+    with pytest.raises(InputError, match="tuned with method mpi"):
+        mpi.adapt(again, CLASSES, "lora")
 
 
 def test_saving_never_replaces_the_base(tmp_path):
@@ -191,11 +191,51 @@ def test_saving_never_replaces_the_base(tmp_path):
         mpi.save(model, tmp_path)
 
 
-@pytest.mark.parametrize("change", [{"heads": "many"}, {"classes": None}, {"tiling": 3}])
-def test_metadata_of_the_wrong_type_names_the_file(run, tmp_path, change):
+def changed(run, folder, **change):
     tensors, about = read_tensors(run / "tuned.safetensors")
-    write_tensors(
-        tmp_path / "tuned.safetensors", tensors, about | {"tuning": about["tuning"] | change}
-    )
-    with pytest.raises(InputError, match="cannot read .*tuned.safetensors"):
-        mpi.load(tuned=tmp_path)
+    if "tile" in change:
+        change = {"tiling": about["tuning"]["tiling"] | change}
+    about["tuning"] |= change
+    write_tensors(folder / "tuned.safetensors", tensors, about)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"heads": x} for x in ("many", 10**9, 0, 1.5)),
+        *({"classes": x} for x in (None, "car", [1] * 9, ["a" * 10**6] * 9)),
+        *({"tile": x} for x in ([1, 1], [64], ["64", "64"], [10**12] * 2)),
+        {"tile": [64, 64], "enlarge": float("nan")},
+        {"tiling": 3},
+        {"rank": 10**9},
+        {"seed": -1},
+        {"words": ["one"]},
+        {"points": [{}]},
+    ],
+    ids=lambda change: str(change)[:30],
+)
+def test_metadata_of_the_wrong_type_or_size_names_the_file(run, tmp_path, change):
+    with pytest.raises(InputError, match="^cannot read .*tuned.safetensors[^\n]*$"):
+        mpi.load(tuned=changed(run, tmp_path, **change))
+
+
+@pytest.mark.parametrize(
+    "change", [{"swin_depths": [10**9] * 4}, {"width": 10**9}, {"heads": 6}, {"window": "7"}]
+)
+def test_a_detector_of_absurd_sizes_names_the_file(tmp_path, change):
+    about = read_tensors(NANO)[1]
+    write_tensors(tmp_path / "a.safetensors", {}, about | {"config": about["config"] | change})
+    with pytest.raises(InputError, match="^cannot read .*a.safetensors(?!.*tensor )"):
+        mpi.load(tmp_path / "a.safetensors")
+
+
+def test_a_tuned_file_cannot_make_us_fetch_a_url(run, tmp_path, monkeypatch):
+    url = "https://weights.invalid/base.safetensors"
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    with mock.patch("torch.hub.download_url_to_file", lambda _, to: shutil.copy(NANO, to)):
+        with pytest.raises(InputError, match="weights.invalid.* --weights"):
+            mpi.load(tuned=changed(run, tmp_path, base=url))
+        assert not (tmp_path / "hub").exists()
+        mpi.load(url, tmp_path)
+    assert mpi.load(tuned=tmp_path).tuning.base == url  # it is cached now

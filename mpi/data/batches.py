@@ -10,7 +10,7 @@ import torch
 from torchvision.ops import box_convert
 
 from mpi.data.coco import Dataset, Photo
-from mpi.data.images import affordable, prefetch, read_image
+from mpi.data.images import Damaged, affordable, prefetch
 from mpi.data.protocol import Protocol
 from mpi.data.tiles import Tiling, Window
 from mpi.errors import InputError
@@ -95,6 +95,7 @@ class Batches:
         self.tiles = choose_tiles(data, tiling, seed)
         self.data, self.tiling, self.batch_size, self.seed = data, tiling, batch_size, seed
         self.per_epoch = math.ceil(len(self.tiles) / batch_size)
+        self.damaged = Damaged()
 
     def plan(self, steps: range) -> Iterator[list[Tile]]:
         """Each step's tiles: shuffled every epoch, moved, and half of them mirrored."""
@@ -107,16 +108,21 @@ class Batches:
             chosen = order[index * self.batch_size :][: self.batch_size]
             yield [moved(self.tiles[i], moves[i])._replace(flipped=flips[i]) for i in chosen]
 
-    def pixels_of(self, tile: Tile) -> np.ndarray:
-        image = self.tiling.hide_ignored(read_image(tile.photo.path), tile.photo)
-        pixels = self.tiling.crop(image, tile.window)
+    def pixels_of(self, tile: Tile) -> np.ndarray | None:
+        if not (image := self.damaged.read(tile.photo.path)):
+            return None
+        pixels = self.tiling.crop(self.tiling.hide_ignored(image, tile.photo), tile.window)
         return pixels[:, ::-1] if tile.flipped else pixels
 
     def load(self, steps: range, workers: int = 1) -> Iterator[Batch]:
+        """A damaged image keeps its place in the plan, so mending it changes no other tile."""
+
         def load_one(job: tuple[int, list[Tile]]) -> Batch:
             step, tiles = job
             first, last = (len(tiles) * rank // WORLD for rank in (RANK, RANK + 1))
-            pixels = [self.pixels_of(tile) for tile in tiles[first:last]]
+            own = {i: self.pixels_of(tiles[i]) for i in range(first, last)}
+            tiles = [tile for i, tile in enumerate(tiles) if own.get(i, "another's") is not None]
+            pixels = [x for x in own.values() if x is not None]
             seed = int(np.random.default_rng([self.seed, step, 1]).integers(2**32))
             targets = [target_of(tile, self.tiling.protocol) for tile in tiles]
             return Batch(targets, pixels, self.tiling.shown[::-1], first, seed)
@@ -125,10 +131,10 @@ class Batches:
         return prefetch(load_one, zip(steps, self.plan(steps), strict=True), workers)
 
 
-def digest(data: Dataset) -> str:
-    """Changes with the labels, or with an image file's name or length."""
+def digest(data: Dataset, lengths: bool = False) -> str:
+    """Changes with the labels or a file's name. Before format 3 it had the files' lengths too."""
     sha = hashlib.sha256()
     for p in data.photos:
-        sha.update(repr((p.path.name, p.path.stat().st_size)).encode())
+        sha.update(repr((p.path.name, p.path.stat().st_size if lengths else 0)).encode())
         sha.update(np.column_stack([p.boxes, p.labels, p.ignored]).tobytes())
     return f"{len(data.photos)} images with digest {sha.hexdigest()[:12]}"

@@ -1,6 +1,6 @@
 """Reading images as a viewer shows them, ahead of the model's need."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,16 +9,19 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
+from tqdm import tqdm
 
 from mpi.errors import InputError, reading
+from mpi.system.devices import gather, say
 
 ImageLike = str | Path | Image.Image | np.ndarray
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 MAX_PIXELS = 500_000_000
 IN_FLIGHT = 100_000_000  # decoded pixels, of 4 bytes each
-SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+CONVERT = "convert them to JPEG or PNG"
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this, from the header alone
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -28,8 +31,11 @@ Out = TypeVar("Out")
 def opened(path: str | Path) -> Iterator[Image.Image]:
     """The image with only its header read."""
     # Given the path itself, Pillow would map the file, and scramble a turned grey TIFF.
-    with reading(path, "an image"), open(path, "rb") as file, Image.open(file) as image:
-        yield image
+    with reading(path, "an image"), open(path, "rb") as file:
+        try:
+            yield Image.open(file)
+        except UnidentifiedImageError:
+            raise ValueError("it is damaged, or of a format that Pillow does not know") from None
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -55,33 +61,62 @@ def read_image(source: ImageLike) -> Image.Image:
 
 
 def to_bytes(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind == "u" and array.itemsize <= 2:
-        return (array >> 8 * (array.itemsize - 1)).astype(np.uint8)
-    if array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind in "bf" and 0 <= array.min() <= array.max() <= 1:
         return (255 * array).round().astype(np.uint8)
-    raise ValueError(
-        f"an image array is uint8, uint16 or floats from 0 to 1, not {array.dtype} to {array.max()}"
-    )
+    if array.ndim > 2 and array.dtype.kind != "u":
+        kinds = "uint8, uint16 or floats from 0 to 1"
+        raise InputError(f"a colour image array is {kinds}, not {array.dtype} to {array.max()}")
+    if array.dtype.kind in "iu" and not (array % 257).any():  # 8 bits that were saved as 16
+        return (array >> 8).astype(np.uint8)
+    # A thermal camera uses a sliver of its range. Stretch that, ignoring a few dead pixels.
+    low, high = np.nanpercentile(array, [0.01, 99.99], method="nearest").tolist()
+    stretched = (array.astype(np.float32) - low) / (high - low or 1)
+    return (255 * np.nan_to_num(stretched).clip(0, 1)).round().astype(np.uint8)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "I":  # Pillow's name for some 16-bit files
-        image = image.convert("I;16")
-    if image.mode[0] in "IF":  # convert() would clip these, not scale them
+    if image.mode[0] in "IF":  # more than 8 bits: convert() would clip these, not scale them
         image = Image.fromarray(to_bytes(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+class Damaged(set[Path]):
+    """The images that could not be decoded. Each is named, and the work goes on without it."""
+
+    def read(self, path: Path) -> Image.Image | None:
+        try:
+            return None if path in self else read_image(path)
+        except InputError as error:
+            self.add(path)
+            tqdm.write(f"left out: {error}")
+            return None
+
+    def report(self, paths: Iterable[Path]) -> None:
+        """Say how many of these any process has found damaged."""
+        wanted = set(paths)
+        count = len(wanted & set().union(*gather(self)))
+        if count == len(wanted):
+            raise InputError(f"none of the {count} images can be decoded: {CONVERT}")
+        if count:
+            say(f"{count} of {len(wanted)} images could not be decoded and are left out: {CONVERT}")
+
+
 def find_images(paths: Sequence[Path]) -> list[Path]:
     """Files as given, and the images in folders and their subfolders."""
     found = []
     for path in paths:
-        inside = [x for x in path.rglob("[!.]*") if x.suffix.lower() in SUFFIXES]
-        if not inside and not path.is_file():
+        inside = sorted(x for x in path.rglob("[!.]*") if x.is_file())
+        images = [x for x in inside if x.suffix.lower() in SUFFIXES]
+        if others := Counter(x.suffix.lower() for x in inside if x.suffix.lower() not in SUFFIXES):
+            kinds = ", ".join(f"{n} {suffix or 'unnamed'}" for suffix, n in others.most_common(9))
+            say(f"{path}: other files are left out ({kinds}). If they are photos, {CONVERT}")
+        if not images and not path.is_file():
             raise InputError(f"no images at {path}")
-        found += sorted(inside) or [path]
+        found += images or [path]
     return found
 
 

@@ -1,38 +1,23 @@
-"""Finding the splits of an export, or making them."""
+"""The training and validation splits: an export's own, or a fifth of its images held out."""
 
+import filecmp
+import hashlib
 import random
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from mpi.data.coco import Dataset, read_coco
+from mpi.data.coco import Dataset, HoldOut, Photo, read_coco
+from mpi.data.export import find_files
 from mpi.errors import InputError
 
-WORDS = {"train": "train(ing)?", "val": "val(id|idation)?", "test": "test(ing)?"}
-NOT_BOXES = re.compile("captions|keypoints|stuff|panoptic|image_info|_wo_ignore")
+BY_PLACE = -1.0  # the cut-off of a file before format 3, whose run held out places in a list
 
 
-def find_files(folder: Path) -> dict[str, list[Path]]:
-    """COCO files by the split in their name or their folder's; a nameless file is for training."""
-    files: dict[str, list[Path]] = {"train": [], "val": [], "test": [], "": []}
-    for path in sorted([*folder.glob("[!.]*.json"), *folder.glob("[!.]*/[!.]*.json")]):
-        name = str(path.relative_to(folder)).lower()
-        if not NOT_BOXES.search(name):
-            named = (
-                s for s, word in WORDS.items() if re.search(f"(?<![a-z]){word}(?![a-z])", name)
-            )
-            files[next(named, "")].append(path)
-    nameless = files.pop("")
-    files["train"] = files["train"] or nameless
-    for split, paths in files.items():  # tools leave other JSON files about
-        if len(paths) > 1:
-            files[split] = [p for p in paths if b'"images"' in p.read_bytes().replace(b"\0", b"")]
-    return files
-
-
-def read_split(folder: Path, split: str, seed: int = 0, with_images: bool = True) -> Dataset:
+def read_split(
+    folder: Path, split: str, held: HoldOut | None = None, with_images: bool = True
+) -> Dataset:
     files = find_files(folder)
     held_out = split != "test" and not files["val"]
     paths = files["train" if held_out else split]
@@ -44,63 +29,84 @@ def read_split(folder: Path, split: str, seed: int = 0, with_images: bool = True
         raise InputError(
             f"both {paths[0]} and {paths[1]} could be the {split} split: use --annotations"
         )
-    [path] = paths
-    subset = path.stem.removeprefix("instances_")  # COCO's train2017, CVAT's default
-    homes = [
-        home / inside
-        for home in (path.parent, folder)
-        for inside in ("", "images", "Images", "data")
-    ]
-    roots = [root for root in [home / subset for home in homes] + homes if root.is_dir()]
-    data = read_coco(path, roots if with_images else [])
-    return hold_out(data, seed)[split == "val"] if held_out else data
+    data = read_coco(paths[0], folder if with_images else None, search=True)
+    if unused := files[""] + (files["test"] if split != "test" else []):
+        data.notes.append(f"not used: {', '.join(map(str, unused))}")
+    return hold_out(data, held or HoldOut())[split == "val"] if held_out else data
 
 
-def hold_out(data: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    """Training and validation parts. A fifth of the images, or 1,000, are held out."""
-    if len(data.photos) < 2:
+def lots(data: Dataset, seed: int) -> np.ndarray:
+    """For each photo, a number from 0 to 1 that follows from its file's name alone."""
+    names = [photo.name for photo in data.photos]
+    bare = [name.rpartition("/")[2] for name in names]  # exports differ in their folders
+    names = bare if len(set(bare)) >= min(5, len(set(names))) else names
+    digests = [hashlib.sha256(ascii((seed, name)).encode()).digest() for name in names]
+    return np.array([int.from_bytes(digest[:6]) / 2**48 for digest in digests])
+
+
+def hold_out(data: Dataset, held: HoldOut) -> tuple[Dataset, Dataset]:
+    """Training and validation parts. The photos whose lots are below a cut-off are held out.
+
+    A new cut-off holds out a fifth of the files, or 1,000. A tuned file keeps its own, so that no
+    file that it was trained on is held out when the export is reordered or grows.
+    """
+    lot = lots(data, held.seed)
+    ranked = np.unique(lot)
+    if len(ranked) < 2:
         raise InputError(f"{data.name} has one image: too few to hold some out for validation")
-    val = subset(data, min(max(1, len(data.photos) // 5), 1000), seed)
-    held = {photo.id for photo in val.photos}
-    note = (
-        f"no validation split: holding out {len(held)} of {len(data.photos)} images, by seed {seed}"
-    )
-    train = replace(data, photos=[photo for photo in data.photos if photo.id not in held])
-    return train, replace(val, name=f"{data.name} (held out)", notes=[*data.notes, note])
+    cutoff = float(ranked[fifth(len(ranked))])
+    kept = held.cutoff is not None and ranked[0] < held.cutoff <= ranked[-1]
+    out = lot < (held.cutoff if kept else cutoff)
+    if held.cutoff == BY_PLACE:
+        out = np.isin(np.arange(len(lot)), sample(len(lot), fifth(len(lot)), held.seed))
+
+    sure = kept or held.cutoff is None
+    title = "held out" if sure else "a fifth, which the model may have been tuned on"
+    note = f"no validation split: scoring {out.sum()} of {len(out)} images ({title})"
+    held = held._replace(cutoff=cutoff if held.cutoff is None else held.cutoff)
+    data = replace(data, held_out=held, notes=[*data.notes, note])
+    train, val = ([data.photos[i] for i in np.flatnonzero(side)] for side in (~out, out))
+    return replace(data, photos=train), replace(data, photos=val, name=f"{data.name} ({title})")
+
+
+def fifth(count: int) -> int:
+    return min(max(1, count // 5), 1000)
+
+
+def sample(total: int, count: int, seed: int) -> list[int]:
+    return sorted(random.Random(seed).sample(range(total), min(count, total)))
 
 
 def subset(data: Dataset, count: int, seed: int) -> Dataset:
-    chosen = random.Random(seed).sample(range(len(data.photos)), min(count, len(data.photos)))
-    return replace(data, photos=[data.photos[i] for i in sorted(chosen)])
+    return replace(data, photos=[data.photos[i] for i in sample(len(data.photos), count, seed)])
 
 
-def without_unused(data: Dataset, known: list[str]) -> Dataset:
-    """Drop the classes that are not in `known` and have no box here."""
-    used = {label for photo in data.photos for label in photo.labels.tolist()}
-    kept = [i for i, name in enumerate(data.classes) if name in known or i in used]
-    new = np.full(len(data.classes) + 1, -1)  # so that -1 stays -1
-    new[kept] = range(len(kept))
-    return replace(
-        data,
-        classes=[data.classes[i] for i in kept],
-        category_ids=[data.category_ids[i] for i in kept],
-        photos=[replace(photo, labels=new[photo.labels]) for photo in data.photos],
-    )
+def same_boxes(a: Photo, b: Photo) -> bool:
+    return sorted(a.boxes.tolist()) == sorted(b.boxes.tolist())
 
 
 def training_splits(
-    source: Path, images: Path | None, val_file: Path | None, seed: int
+    source: Path, images: Path | None, val_file: Path | None, val_images: Path | None, held: HoldOut
 ) -> tuple[Dataset, Dataset]:
-    """From an export's folder, or from a COCO file with its folder of images."""
+    """From an export's folder, or from COCO files with their folders of images."""
     if not images:
-        train, val = (read_split(source, split, seed) for split in ("train", "val"))
+        train, val = (read_split(source, split, held) for split in ("train", "val"))
     elif val_file:
-        train, val = (read_coco(file, [images]) for file in (source, val_file))
+        train, val = read_coco(source, images), read_coco(val_file, val_images or images)
     else:
-        train, val = hold_out(read_coco(source, [images]), seed)
-    val = without_unused(val, train.classes)
-    if unknown := [name for name in val.classes if name not in train.classes]:
+        train, val = hold_out(read_coco(source, images), held)
+
+    trained = {(photo.path.name, photo.path.stat().st_size): photo for photo in train.photos}
+    pairs = [(x, trained.get((x.path.name, x.path.stat().st_size))) for x in val.photos]
+    shared = [(x, twin) for x, twin in pairs if twin and filecmp.cmp(x.path, twin.path, False)]
+    others = [x for x, twin in shared if x.path == twin.path and not same_boxes(x, twin)]
+    if 2 * len(others) > len(val.photos):
         raise InputError(
-            f"class {unknown[0]!r} has boxes in {val.name}, but is not in {train.name}"
+            f"{val.name} gives other boxes to training images such as {others[0].path}: if its "
+            "images only have the same names, use --val-annotations FILE --val-images DIR"
         )
+    if shared:
+        count = f"{len(shared)} of {len(val.photos)} validation images are also trained on"
+        val.notes.append(f"{count}, such as {shared[0][0].path}: the scores will be too high")
+        val.name += f" ({count})"
     return train, val

@@ -17,6 +17,7 @@ from torch import Tensor
 from mpi.data.coco import Photo
 from mpi.data.protocol import FORMAT_1, OURS, PROTOCOLS, SODA_D, Protocol
 from mpi.errors import InputError
+from mpi.system.limits import check_fields
 
 Size = tuple[int, int]  # width, height
 MIN_SIDE, MAX_SIDE = 65, 4096  # of the model's input
@@ -63,6 +64,7 @@ class Tiling:
     protocol: Protocol = OURS
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if not 0 <= self.overlap < min(self.tile):
             raise InputError(f"--overlap {self.overlap} must be less than --tile {min(self.tile)}")
         if wrong := [side for side in self.shown if not MIN_SIDE <= side <= MAX_SIDE]:
@@ -77,7 +79,8 @@ class Tiling:
         if "paper" in stored:  # format 1
             tile, protocol = (stored["tile"],) * 2, SODA_D if stored["paper"] else FORMAT_1
             return cls(tile, stored["overlap"], stored["enlarge"], protocol=protocol)
-        stored = stored | {"tile": tuple(stored["tile"]), "protocol": PROTOCOLS[stored["protocol"]]}
+        (width, height), protocol = stored["tile"], PROTOCOLS[stored["protocol"]]
+        stored = stored | {"tile": (width, height), "protocol": protocol}
         return cls(**stored)
 
     @property

@@ -1,5 +1,6 @@
 """Every tuning method. A new one is one more entry in METHODS."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ from mpi.methods.baselines import add_adapters, add_bias, add_coop, add_vpt
 from mpi.methods.lora import add_hashed_lora, add_lora
 from mpi.mhp import MHPEncoder
 
+SHORT, LONG = 150, 43_000  # steps: the demo's, and about those of the paper's 12 epochs of SODA-D
+
 
 class Method(NamedTuple):
-    rate: float  # the best on nano, which is 64 wide: see docs/results.md
+    rate: float  # the best for a short run on nano, which is 64 wide: see docs/results.md
     add: Callable[[Any], None] | None = None  # gives the frozen model new, trainable parts
     unfreeze: str | None = None  # a regular expression that finds the names of parameters to train
     wide_rate: float | None = None  # for the released models, in place of a guess from `rate`
@@ -53,7 +56,11 @@ def methods_in(text: str) -> list[Method]:
     return [METHODS[name] for name in method_name(text).split("+")]
 
 
-def default_rate(method: str, width: int) -> float:
-    """Adam moves a layer's output in proportion to its width, so a wide model needs less."""
+def default_rate(method: str, width: int, steps: int = SHORT) -> float:
+    """A straight line, on log scales, from the best rate for a short run to the paper's for its
+    long one. Adam moves a layer's output in proportion to its width, so a wide model needs less."""
     methods = methods_in(method)
-    return min(m.wide_rate if m.wide_rate and width > 64 else m.rate * 64 / width for m in methods)
+    short = min(m.wide_rate if m.wide_rate and width > 64 else m.rate * 64 / width for m in methods)
+    long = 1e-4 * 256 / width
+    along = min(1, max(0, math.log(steps / SHORT, LONG / SHORT)))
+    return short ** (1 - along) * long**along

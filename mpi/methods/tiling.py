@@ -17,12 +17,12 @@ def tiling_for(
     overlap: int | None = None,
     enlarge: float | None = None,
     paper: bool = False,
-    own: Tiling | None = None,
+    resumed: Tiling | None = None,
 ) -> Tiling:
-    """Give `data` to tune on it. `own` is a resumed run's tiling, or else a tuned model's."""
+    """Give `data` to tune on it. A resumed run keeps its tiling, and a tuned model its tiles."""
     c = model.config
     trained = c.long_side or c.tile, c.tile
-    if own := own or (model.tuning.tiling if model.tuning else None):
+    if own := resumed or (model.tuning.tiling if model.tuning else None):
         if (tile and (tile, tile) != own.tile) or (enlarge and enlarge != own.enlarge):
             tiles = "tiles of {}x{} px, enlarged {:g} times".format(*own.tile, own.enlarge)
             raise InputError(f"this run holds only for {tiles}: leave out --tile and --enlarge")
@@ -33,6 +33,6 @@ def tiling_for(
         own = fit(data, trained) if data else without_data(trained)
     if overlap is not None and overlap != own.overlap:  # a smaller one may need the coarse passes
         own = replace(own, overlap=overlap, coarse=own.coarse or overlap < own.overlap)
-    if paper or own.protocol == SODA_D:
+    if paper or own.protocol == SODA_D or (data and not resumed):
         own = replace(own, protocol=protocol_for(paper))
     return own

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 
+from mpi.data.classes import in_words
 from mpi.gdino.config import Config
 from mpi.gdino.decoder import Denoising
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import Insertions
 from mpi.gdino.model import GroundingDINO, Output
-from mpi.gdino.prompt import Prompt
+from mpi.gdino.prompt import Prompt, listed
 from mpi.methods.table import methods_in
 from mpi.methods.tuning import Tuning
 from mpi.mhp import POINTS, select_points
@@ -50,8 +51,8 @@ class Tunable(GroundingDINO):
     def prompt(self, classes: Sequence[str] | None = None) -> Prompt:
         """A tuned model reads all the words that it was tuned on, and reports those asked for."""
         if not self.tuning:
-            return super().prompt(classes or [])
-        prompt = super().prompt(self.tuning.classes)
+            return super().prompt([in_words(name) for name in listed(classes or [])])
+        prompt = super().prompt(self.tuning.words)
         asked = self.tuning.labels(self.tuning.classes if classes is None else classes)
         return prompt._replace(class_tokens=prompt.class_tokens[asked])
 

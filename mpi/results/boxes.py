@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, box_convert, clip_boxes_to_image, nms
+from torchvision.ops import batched_nms, box_area, box_convert, clip_boxes_to_image, nms
 
 from mpi.data.protocol import Protocol
 from mpi.data.tiles import Size, Window
@@ -34,6 +34,24 @@ def place(found: Detections, window: Window, size: Size, protocol: Protocol) -> 
         return found._replace(boxes=boxes)
     boxes = clip_boxes_to_image(boxes, (size[1], size[0]))
     return found._replace(boxes=boxes).take(window.answers_for(boxes, size))
+
+
+def without_pieces(tiles: list[Detections], windows: list[Window]) -> list[Detections]:
+    """A fine tile can take a part of a large object for an object. So inside a coarser pass's box,
+    that pass alone answers for the sizes that it can see, unless the finer one is surer."""
+    found = Detections(*map(torch.cat, zip(*tiles, strict=True)))
+    least = torch.cat(
+        [torch.full_like(x.scores, w.least) for x, w in zip(tiles, windows, strict=True)]
+    )
+    sides = found.boxes[:, 2:] - found.boxes[:, :2]
+    longest, keep = sides.amax(1), torch.ones_like(least, dtype=torch.bool)
+    for tile, window in zip(tiles, windows, strict=True):
+        finer = torch.where((least < window.least) & (longest >= window.least))[0]
+        for box, score, _ in zip(*one_each(tile) if len(finer) else (), strict=True):
+            part = found.boxes[finer].clamp(box[:2].repeat(2), box[2:].repeat(2))
+            inside = box_area(part) > 0.9 * sides[finer].prod(1)
+            keep[finer[inside & (found.scores[finer] < score)]] = False
+    return [found.take(keep)]
 
 
 def merge(tiles: list[Detections]) -> Detections:

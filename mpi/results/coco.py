@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from mpi.system.files import replacing
 
 
 def write_results(
-    path: Path, found: list[Detections], image_ids: list[Any], category_ids: list[Any]
+    path: Path, found: Sequence[Detections], image_ids: Sequence[Any], category_ids: list[Any]
 ) -> None:
     """Image by image, because SODA-D gives millions of boxes."""
     with replacing(path) as file:
@@ -38,9 +39,8 @@ def write_results(
 
 def read_results(path: Path, data: Dataset) -> dict[str, Detections]:
     """Any detector's COCO results, by image id. Each row is packed as soon as it is parsed."""
-    label_of = dict.fromkeys(data.other_ids, -1) | {
-        key(id): i for i, id in enumerate(data.category_ids)
-    }
+    label_of = {key(id): -1 for id in data.other_ids}
+    label_of |= {key(id): i for i, id in enumerate(data.category_ids)}
     packed: dict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def pack(row: dict[str, Any]) -> None:

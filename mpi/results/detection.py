@@ -12,10 +12,10 @@ from torch import Tensor
 
 from mpi.data.images import ImageLike, normalise, prefetch, read_image
 from mpi.data.tiles import Size, Tiling, Window
-from mpi.errors import InputError
+from mpi.errors import NotFinite
 from mpi.methods.tiling import tiling_for
 from mpi.methods.tunable import Tunable
-from mpi.results.boxes import Detections, merge, one_each, pick, place
+from mpi.results.boxes import Detections, merge, one_each, pick, place, without_pieces
 from mpi.system.devices import autocast
 
 
@@ -74,7 +74,7 @@ def find_pairs(
             out = model(normalise([cut.pixels for cut in batch], model.device), prompt, p)
         scores, boxes = class_scores(out.logits[-1], prompt.class_tokens).cpu(), out.boxes[-1].cpu()
         if scores.isnan().any():
-            raise InputError("the model's scores are not finite: its weights are damaged")
+            raise NotFinite("the model's scores are not finite: its weights are damaged")
         for b, cut in enumerate(batch):
             # A photo that is seen whole is scored as in mmdetection: 300 pairs, and no merging.
             whole = tiling.free and cut.last and not tiles
@@ -82,6 +82,8 @@ def find_pairs(
             found = pick(boxes[b], scores[b], *for_ap if threshold is None else (threshold, 0))
             tiles.append(place(found, cut.window, cut.image_size, tiling.protocol))
             if cut.last:
+                if threshold is not None and tiling.protocol.own_sizes:
+                    tiles = without_pieces(tiles, tiling.windows(*cut.image_size))
                 yield tiles[0] if whole else merge(tiles)
                 tiles = []
 

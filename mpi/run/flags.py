@@ -11,6 +11,8 @@ PAPER = {"lr": 1e-4, "batch_size": 16, "epochs": 12, "tile": 800, "overlap": 150
 DEMO: dict[str, Any] = {"weights": "nano", "batch_size": 8, "max_steps": 150}
 METHOD_HELP = """mpi (default), bias, coop, coop-dec, vpt, vpt-dec, adapter, lora, hashed-lora or
 full; join several as mpi+lora"""
+CLASSES_HELP = """the classes to find, each with other words for the model if you like:
+"Person,Car,OtherVehicle=truck" (default: the tuned file's, or all in the labels)"""
 POINTS_HELP = (
     "all (default), input, enhancer, decoder, text, image, or names such as decoder.0.text"
 )
@@ -28,6 +30,18 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def seed(text: str) -> int:
+    if whole(text) >= 2**64:
+        raise ArgumentTypeError(f"{text[:40]} is too large for a seed")
+    return int(text)
+
+
+def score(text: str) -> float:
+    if positive(text) > 1:
+        raise ArgumentTypeError(f"{text} is above 1: for 30%, give 0.3")
+    return float(text)
+
+
 def count(text: str) -> int:
     positive(text)
     return whole(text)
@@ -38,6 +52,12 @@ def names(text: str) -> list[str]:
     if not listed:
         raise ArgumentTypeError("give at least one name")
     return listed
+
+
+def worded(text: str) -> dict[str, str]:
+    """ "Car,Van=truck" gives each name its words, or "" for its own."""
+    pairs = [name.partition("=") for name in names(text)]
+    return {name.strip(): words.strip() for name, _, words in pairs}
 
 
 def flag(kind: Any, metavar: str | None, help: str, default: Any = None, **more: Any) -> Any:
@@ -56,6 +76,10 @@ class Flags:
     weights: str | None = flag(
         str, "NAME", "tiny (default), base, large, nano, path, URL or hub id"
     )
+    tuned: Path | None = flag(
+        Path, "RUN", "a tuned file or its folder, to score or to train further"
+    )
+    classes: dict[str, str] | None = flag(worded, "NAMES", CLASSES_HELP)
     tile: int | None = flag(count, "PX", "square tiles of this side (default: chosen)")
     overlap: int | None = flag(whole, "PX", "between tiles (default: chosen)")
     enlarge: float | None = flag(positive, "FACTOR", "resize square tiles (default: chosen)")
@@ -73,7 +97,10 @@ class TrainFlags(Flags):
     """Tune Grounding DINO. With no data, run the demo on generated streets."""
 
     images: Path | None = flag(Path, "DIR", "the folder that file names start from")
-    val_annotations: Path | None = flag(Path, "FILE", "default: hold out a fifth")
+    val_annotations: Path | None = flag(
+        Path, "FILE", "validation labels (default: hold out a fifth)"
+    )
+    val_images: Path | None = flag(Path, "DIR", "the validation images' folder (default: --images)")
     method: str = flag(str, "NAME", METHOD_HELP, "mpi")
     heads: int = flag(count, "M", "tiny MLPs (default 12)", 12)
     points: Sequence[str] = flag(names, "NAMES", POINTS_HELP, ("all",))
@@ -83,8 +110,10 @@ class TrainFlags(Flags):
     epochs: int = flag(count, "N", "default 12", 12)
     max_steps: int | None = flag(count, "N", "train for this many steps, in place of --epochs")
     batch_size: int = flag(count, "TILES", "per step (default 16)", 16)
-    lr: float | None = flag(positive, "RATE", "the first step's (default: by method and model)")
-    seed: int = flag(whole, "N", "of all that is random (default 0)", 0)
+    lr: float | None = flag(
+        positive, "RATE", "peak learning rate (default: by method, model and steps)"
+    )
+    seed: int = flag(seed, "N", "of all that is random (default 0)", 0)
     resume: bool = switch("continue the run in --out, with the flags that it had")
 
     @property
@@ -99,14 +128,10 @@ class EvalFlags(Flags):
 
     images: Sequence[Path] = flag(Path, "PATH", "image files or folders", (), nargs="+")
     split: str = flag(str, None, "of --data (default val)", "val", choices=["train", "val", "test"])
-    tuned: Path | None = flag(Path, "RUN", "a tuned file or its folder (default: zero-shot)")
-    classes: list[str] | None = flag(
-        names, "NAMES", 'to find in unlabelled images: "car,road sign"'
-    )
-    threshold: float = flag(positive, "SCORE", "least score to draw (default 0.3)", 0.3)
+    threshold: float = flag(score, "SCORE", "least score to draw (default 0.3)", 0.3)
     detections: Path | None = flag(Path, "FILE", "score these COCO results, with no model")
     subset: int | None = flag(count, "N", "score only N images, chosen by --seed")
-    seed: int = flag(whole, "N", "of --subset, and of a zero-shot held-out split", 0)
+    seed: int = flag(seed, "N", "chooses --subset, and the images held out without --tuned", 0)
 
 
 class Parser(ArgumentParser):
@@ -132,17 +157,20 @@ def train_flags(argv: list[str] | None) -> TrainFlags:
     given, parser = parse(TrainFlags, argv)
     # These import torch, so they wait until the flags are known to be well formed.
     from mpi.methods.table import method_name
-    from mpi.run.checkpoints import stored_flags
+    from mpi.run.checkpoints import inherited_flags, stored_flags
     from mpi.system.files import default_folder
 
     if "method" in given:
         given["method"] = method_name(given["method"])
+    inherited = inherited_flags(given["tuned"], given) if "tuned" in given else {}
     if "resume" in given and "out" not in given:
-        given["out"] = default_folder(TrainFlags(**given).name, resume=True)
-    stored = stored_flags(given["out"], given) if "resume" in given else {}
+        given["out"] = default_folder(TrainFlags(**inherited | given).name)
+    stored = inherited | (stored_flags(given["out"], given) if "resume" in given else {})
     f = TrainFlags(**stored | given)
     if bool(f.annotations) != bool(f.images) or (f.val_annotations and not f.images):
         parser.error("--annotations and --images go together, and --val-annotations needs both")
+    if f.val_images and not f.val_annotations:
+        parser.error("--val-images goes with --val-annotations")
     if "rank" in given and "lora" not in f.method:
         parser.error("--rank is for --method lora or hashed-lora")
     if f.name == "demo":
@@ -156,8 +184,6 @@ def eval_flags(argv: list[str] | None) -> EvalFlags:
     given, parser = parse(EvalFlags, argv)
     f = EvalFlags(**given)
     labelled = f.data or f.annotations
-    if labelled and f.classes:
-        parser.error("--classes is for unlabelled images; labels bring their own classes")
     if f.annotations and not f.detections and len(f.images) != 1:
         parser.error("--annotations needs one folder as --images, or --detections")
     if f.data and f.images:

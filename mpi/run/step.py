@@ -23,6 +23,8 @@ def parts(
     batch: Batch, model: Tunable, micro_batch: int | None = None
 ) -> Iterator[tuple[Tensor, list[Target], Denoising]]:
     """This process's tiles, a few at a time, on the model's device."""
+    if not batch.pixels:
+        return
     # The boxes are shaken for the whole batch, so that splitting it changes nothing.
     rng = torch.Generator().manual_seed(batch.seed)
     labels, boxes, answers, groups = shake(batch.targets, model.config.denoising, rng)
@@ -49,7 +51,7 @@ def shared_inputs(
 
     yield prompt._replace(text=text), p
 
-    if not batch.pixels:  # an epoch's last batch may have fewer tiles than there are processes
+    if not batch.pixels:  # the images were damaged, or there are fewer tiles than processes
         return
     if unused := [point for point in p if p[point].grad is None]:
         raise RuntimeError(f'{unused[0]} is in POINTS, but no layer adds p["{unused[0]}"]')

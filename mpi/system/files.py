@@ -1,21 +1,23 @@
 """Writing files so that a crash loses nothing, and the format of our tensor files."""
 
-import atexit
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from mpi.errors import InputError, reading
+from mpi.system.devices import on_first
 
-FORMAT = 2  # in format 1, a run's state does not say where its data and weights are
+FORMAT = 3  # `read_tuned` and `read_state` fill in what the older ones lack
+LOCK = ".lock"
 
 
 @contextmanager
@@ -54,25 +56,47 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
 
 
-def default_folder(name: str, resume: bool = False) -> Path:
-    """The next of runs/NAME, runs/NAME-2, ...; to resume, the last of them."""
+def default_folder(name: str, ahead: int = 0) -> Path:
+    """The last of runs/NAME, runs/NAME-2, ..., or one that many places after it."""
     pattern = rf"{re.escape(name)}(?:-(\d+))?"
     taken = [re.fullmatch(pattern, folder.name) for folder in Path("runs").glob("*")]
-    last = max((int(match[1] or 1) for match in taken if match), default=0)
-    number = last if resume else last + 1
+    number = ahead + max((int(match[1] or 1) for match in taken if match), default=0)
     return Path("runs", f"{name}-{number}" if number > 1 else name)
 
 
-def output_folder(out: Path | None, name: str, resume: bool = False) -> Path:
-    out = out or default_folder(name)
-    if not out.exists():
-        out.mkdir(parents=True)
-        atexit.register(remove_if_empty, out.resolve())  # a mistyped flag should leave no trace
-    elif not resume and any(out.iterdir()):
-        raise InputError(f"{out} is not empty: choose another --out, or --resume a training run")
-    return out
+def new_folder(name: str) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for ahead in range(1, 100):
+        with suppress(FileExistsError):  # another run has just taken it
+            (folder := default_folder(name, ahead)).mkdir()
+            return folder
+    raise InputError("cannot make a new folder under runs: give --out")
 
 
-def remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+@contextmanager
+def output_folder(given: Path | None, name: str, resume: bool = False) -> Iterator[Path]:
+    """A folder that no other run has while this one lasts. The first process holds it for all."""
+    with ExitStack() as stack:
+        yield on_first(lambda: stack.enter_context(claim(given or new_folder(name), resume)))
+
+
+@contextmanager
+def claim(out: Path, resume: bool) -> Iterator[Path]:
+    def used() -> bool:
+        return any(path.name != LOCK for path in out.iterdir())
+
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / LOCK).acquire(blocking=False)  # the system frees it if we are killed
+    except Timeout:
+        raise InputError(f"another run is using {out}: choose another --out") from None
+    try:
+        with lock:
+            if used() and not resume:
+                raise InputError(f"{out} is not empty: choose another --out, or --resume a run")
+            yield out
+    finally:
+        with suppress(OSError):  # a mistyped flag should leave no trace
+            if not used():
+                (out / LOCK).unlink(missing_ok=True)
+                out.rmdir()

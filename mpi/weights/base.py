@@ -1,8 +1,8 @@
 """A whole detector from its file: one of ours, or a released one."""
 
 import hashlib
-from dataclasses import asdict, fields
-from typing import Any, TypeVar, get_origin
+from dataclasses import asdict
+from typing import Any
 
 from torch import nn
 from transformers.initialization import no_init_weights
@@ -10,10 +10,9 @@ from transformers.initialization import no_init_weights
 from mpi.errors import InputError, reading
 from mpi.gdino.config import Config
 from mpi.methods.tunable import Tunable
+from mpi.system.limits import check_fields
 from mpi.weights.released import convert, released_config, take_all
 from mpi.weights.sources import bert_vocabulary, find, lasting_name, read_weights
-
-Record = TypeVar("Record", bound=Any)
 
 
 def load_base(weights: str) -> Tunable:
@@ -34,6 +33,14 @@ def load_base(weights: str) -> Tunable:
     return model.requires_grad_(False).eval()
 
 
+def checked(c: Config) -> Config:
+    check_fields(c)
+    heads = [(c.width, 2 * c.heads), (c.swin_width, c.swin_heads), (c.bert_width, c.bert_heads)]
+    if len(c.swin_depths) != 4 or c.heads % 2 or any(width % n for width, n in heads):
+        raise ValueError("its sizes do not fit together")
+    return c
+
+
 def describe(config: Config, vocabulary: dict[str, int]) -> dict[str, Any]:
     """What a whole detector's file needs beside its tensors."""
     return {"config": asdict(config), "vocabulary": dict(sorted(vocabulary.items()))}
@@ -46,12 +53,3 @@ def fingerprint(model: nn.Module) -> str:
         if name != "label_embed.weight":
             digest.update(x.cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]
-
-
-def checked(record: Record) -> Record:
-    """A dataclass that was read from a file, once each field is seen to have its type."""
-    for field in fields(record):
-        kind: Any = get_origin(field.type) or field.type
-        if not isinstance(getattr(record, field.name), kind):
-            raise TypeError(f"its {field.name} is not of type {kind.__name__}")
-    return record

@@ -46,6 +46,17 @@ def lasting_name(weights: str) -> str:
     return str(Path(weights).resolve()) if is_local(weights) else weights
 
 
+def cache_of(url: str) -> Path:
+    name = hashlib.sha256(url.encode()).hexdigest()[:16]
+    return Path(torch.hub.get_dir(), "checkpoints", name + Path(url.split("?")[0]).suffix)
+
+
+def is_remote(weights: str) -> bool:
+    """Whether opening these would call a host of any name: by a URL, or as a Windows share."""
+    url = re.match("https?://", weights) and not cache_of(weights).exists()
+    return bool(url or re.match(r"[/\\]{2}", weights))
+
+
 def find(weights: str) -> Path:
     """The weights' file, downloaded if need be."""
     path = Path(weights)
@@ -55,8 +66,7 @@ def find(weights: str) -> Path:
         own = path / "tuned.safetensors"
         return path if path.is_file() else own if own.exists() else path / "model.safetensors"
     if re.match("https?://", weights):
-        name = hashlib.sha256(weights.encode()).hexdigest()[:16]
-        cached = Path(torch.hub.get_dir(), "checkpoints", name + Path(weights.split("?")[0]).suffix)
+        cached = cache_of(weights)
         if not cached.exists():
             cached.parent.mkdir(parents=True, exist_ok=True)
             with reading(weights, "weights"):

@@ -77,7 +77,8 @@ if __name__ == "__main__":
     write_tensors(work / "untrained.safetensors", untrained().state_dict(), about)
     train.main(
         f"--data {scenes} --weights {work}/untrained.safetensors --method full --lr 1e-3 "
-        f"--tile 128 --batch-size 8 --max-steps 4000 --out {work}/full --resume".split()
+        f"--tile 128 --batch-size 8 --max-steps 4000 --out {work}/full --resume".split(),
+        validate=False,
     )
     weights, _ = read_tensors(work / "full/tuned.safetensors")
     write_tensors(NANO, {name: x.half() for name, x in weights.items()}, about)

@@ -39,7 +39,7 @@ def write_half(source: Path, folder: Path, small: bool) -> Path:
 
 def write_crops(source: Path, folder: Path) -> Path:
     """Up to two crops of each validation photo, each with a small object at a random place."""
-    data, rng = read_coco(source / "annotations/val.json", [source / "images"]), random.Random(0)
+    data, rng = read_coco(source / "annotations/val.json", source / "images"), random.Random(0)
     (folder / "images").mkdir(parents=True, exist_ok=True)
     images, boxes = [], []
     for photo in data.photos:
@@ -69,11 +69,11 @@ def write_crops(source: Path, folder: Path) -> Path:
 if __name__ == "__main__":
     source, work = Path(sys.argv[1]), Path("runs/robocup")
     large, small = (write_half(source, work / size, size == "small") for size in ("large", "small"))
-    if not (work / "base/tuned.safetensors").exists():
-        train.main(
-            f"--data {large} --weights nano --method full --lr 1e-3 --batch-size 8 --tile 128 "
-            f"--max-steps 5000 --out {work}/base --resume".split()
-        )
+    train.main(
+        f"--data {large} --weights nano --method full --lr 1e-3 --batch-size 8 --tile 128 "
+        f"--max-steps 5000 --out {work}/base --resume".split(),
+        validate=False,
+    )
     tables.main(
         f"I --data {small} --split val --also {write_crops(source, work / 'crops')} --out {work} "
         f"--weights {work}/base --batch-size 8 --max-steps 300 --add bias lora hashed-lora".split()

@@ -13,15 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import train
-from mpi.data.coco import read_coco
-from mpi.data.protocol import protocol_for
-from mpi.data.splits import find_files, read_split, without_unused
-from mpi.errors import InputError, one_line_errors
+from mpi.data.classes import for_scoring, for_training
+from mpi.data.coco import HoldOut, read_coco
+from mpi.data.export import find_files
+from mpi.data.images import Damaged
+from mpi.data.splits import read_split
+from mpi.errors import InputError, NotFinite, one_line_errors
 from mpi.methods.table import method_name
 from mpi.methods.tiling import tiling_for
-from mpi.results.metrics import score
+from mpi.run.checkpoints import stored_about
 from mpi.run.flags import Parser, count, train_flags
-from mpi.run.report import detect_split
+from mpi.run.report import detect_split, scored
+from mpi.run.run import start
 from mpi.system import devices
 from mpi.system.files import read_tensors, write_json
 from mpi.weights.tuned import adapt, load
@@ -72,27 +75,27 @@ class Run:
 
     def scores(self, split: str | Path) -> dict[str, Any]:
         """On a split of the data, or on another COCO file."""
-        args, path = self.args, self.out / f"scores-{Path(split).stem}.json"
+        f, path = self.args, self.out / f"scores-{Path(split).stem}.json"
         if not path.exists():
             if isinstance(split, Path):
-                data = read_coco(split, [split.parent / "images"])
+                data = read_coco(split, split.parent / "images")
             else:
-                data = read_split(args.data, split, args.seed)
-            if self.tuned and not (self.out / "tuned.safetensors").exists():
-                train.train(args, report=False)
-            model = load(args.weights, self.out if self.tuned else None).to(
-                devices.start(quiet=True)
-            )
+                data = read_split(f.data, split, HoldOut(f.seed))
+            if self.tuned:  # a table reports the last step; a finished run has none left to take
+                with start(f, validate=False) as run:
+                    train.train(f, run)
+            model = load(f.weights, self.out if self.tuned else None).to(devices.start(quiet=True))
             if self.name == ENLARGED:  # MPI before its first step changes nothing but the tiles
-                own, f = read_split(args.data, "train", args.seed), args
-                tiling = tiling_for(model, own, f.tile, f.overlap, f.enlarge, f.paper)
-                adapt(model, own.classes, tiling=tiling)
-            data = without_unused(data, model.tuning.classes) if model.tuning else data
-            start = time.perf_counter()
-            found = detect_split(model, data, args, f"{self.out} on {split}")
-            seconds = {"seconds": (time.perf_counter() - start) / len(found)}  # for each image
+                own = for_training(read_split(f.data, "train", HoldOut(f.seed)), f.classes, {})
+                adapt(
+                    model, own, tiling=tiling_for(model, own, f.tile, f.overlap, f.enlarge, f.paper)
+                )
+            data = for_scoring(data, f.classes, model.tuning.wording if model.tuning else {})
+            clock = time.perf_counter()
+            data, found = detect_split(model, data, f, Damaged(), f"{self.out} on {split}")
+            seconds = {"seconds": (time.perf_counter() - clock) / len(found)}  # for each image
             self.out.mkdir(parents=True, exist_ok=True)
-            write_json(path, score(data, found, protocol_for(args.paper)) | seconds)
+            write_json(path, scored(data, found, f.paper).scores | seconds)
         return json.loads(path.read_text())
 
     def cost(self) -> dict[str, Any]:
@@ -102,7 +105,7 @@ class Run:
         log = [json.loads(line) for line in (self.out / "log.jsonl").read_text().splitlines()]
         return {
             "parameters": sum(x.numel() for x in tensors.values()),
-            "rate": log[0]["lr"],
+            "rate": stored_about(self.out)["settings"]["--lr"],
             "seconds": statistics.median(entry["seconds"] for entry in log),
         }
 
@@ -114,9 +117,7 @@ def sweep(args: Namespace, row: str) -> dict[float, float]:
     while new := [rate for rate in wanted if rate not in tried]:
         try:
             tried[new[0]] = Run(args, row, new[0], 0).scores("val")["mAP"] or 0.0
-        except InputError as error:
-            if "not finite" not in str(error):
-                raise
+        except NotFinite:
             tried[new[0]] = 0.0
         if len(tried) > 1:
             best = max(tried, key=tried.__getitem__)  # the earliest of equals, so this ends

@@ -1,0 +1,228 @@
+"""Exports, folders and class names as they come, each kind from a generated sample."""
+
+import json
+import math
+import random
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import ROOT, evaluate, read_json, train, train_only, write_coco
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import mpi
+from mpi.data.classes import in_words
+from mpi.data.coco import HoldOut, read_coco, upright
+from mpi.data.images import read_image
+from mpi.data.splits import hold_out, read_split, training_splits
+from mpi.errors import InputError
+
+SAMPLES = ROOT / "tests/reference/user_inputs"
+SHORT = {"weights": "nano", "max_steps": 2, "batch_size": 2}
+BOX = (0, 10, 10, 20, 20)
+pytestmark = pytest.mark.usefixtures("no_pictures")
+
+
+@pytest.mark.parametrize(
+    ("sample", "labels", "found"),
+    [
+        ("rotated_boxes", "instances_default.json", "exact.json"),
+        ("uncertain_flag", "beach_set_test.json", "sure.json"),
+    ],
+)
+def test_the_right_boxes_score_100(sample, labels, found, tmp_path):
+    labels = SAMPLES / sample / "data/annotations" / labels
+    evaluate(annotations=labels, detections=SAMPLES / sample / found, out=tmp_path)
+    assert read_json(tmp_path / "metrics.json")["mAP"] == pytest.approx(100)
+
+
+@given(st.floats(-720, 720), st.integers(1, 99), st.integers(1, 99))
+def test_a_turned_box_becomes_the_one_around_its_corners(degrees, w, h):
+    turn = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
+    corners = np.array([complex(x, y) * turn for x in (-w / 2, w / 2) for y in (-h / 2, h / 2)])
+    wanted = [corners.real.min(), corners.imag.min(), np.ptp(corners.real), np.ptp(corners.imag)]
+    assert upright(-w / 2, -h / 2, w, h, degrees) == pytest.approx(wanted, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("sample", "said"),
+    [
+        ("uncertain_flag", ["train/labeled_images", "ignore regions from `uncertain`: 2"]),
+        ("narrow_16_bit", ["12         13  vehicle: vehicle"]),
+        ("split_image_folders", ["images/train\n", "images/val\n"]),
+        ("same_image_both_splits", ["2 of 10 images (held out)"]),
+        ("default_subset_dropped", ["images/Train\n", "not used: ", "instances_default.json"]),
+        ("missing_category_id", ["no class or no image: 1"]),
+        ("truncated_jpeg", ["check1.jpg", "1 of 2 images could not be decoded"]),
+    ],
+)
+def test_a_sample_trains_to_the_end_and_says_what_it_did(sample, said, tmp_path, capsys):
+    train(data=SAMPLES / sample / "data", out=tmp_path, **SHORT)
+    out = capsys.readouterr().out.replace("\\", "/")
+    assert all(part in out for part in said) and "mAP" in read_json(tmp_path / "metrics.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "gain", "offset"),
+    [
+        ("a.png", np.uint16, 3, 51_300),
+        ("a.png", np.uint16, 16, 0),
+        ("a.tif", np.int32, 5, -400),
+        ("a.tif", np.float32, 0.125, 273),
+    ],
+)
+def test_a_scene_is_the_same_at_any_depth_and_offset(tmp_path, name, kind, gain, offset):
+    scene = np.random.default_rng(0).integers(256, size=(200, 200))
+    deep = (gain * scene + offset).astype(kind)
+    deep[0, :2] = 0, 65_535  # dead pixels
+    Image.fromarray(deep).save(tmp_path / name)
+    assert np.array_equal(np.asarray(read_image(tmp_path / name))[1:, :, 0], scene[1:])
+
+
+def test_a_folder_loses_only_what_cannot_be_read(tmp_path, capsys):
+    photos = shutil.copytree(SAMPLES / "heic_skipped/photos", tmp_path / "photos")
+    (photos / "IMG_0000.jpg").write_bytes(b"")
+    shutil.copy(SAMPLES / "large_sign/sign.png", photos)
+    evaluate(weights="nano", images=photos, classes="traffic-sign", out=tmp_path / "out")
+    said = capsys.readouterr().out
+    assert all(x in said for x in ["2 .heic", "convert them", "IMG_0000.jpg", "1 of 3 images"])
+    best = max(read_json(tmp_path / "out/detections.json"), key=lambda row: row["score"])
+    assert best["image_id"] == str(photos / "sign.png")
+
+
+@given(st.integers(0, 99), st.integers(2, 40), st.integers(0, 40))
+def test_no_trained_file_is_held_out_when_an_export_is_reordered_or_grows(seed, count, more):
+    data = read_coco(SAMPLES / "same_image_both_splits/data/all.json")
+    photos = [replace(data.photos[0], name=f"{i}.png") for i in range(count + more)]
+    trained, held = hold_out(replace(data, photos=2 * photos[:count]), HoldOut(seed))
+    moved = [replace(photo, name=f"upload/{photo.name}") for photo in photos]
+    random.Random(seed).shuffle(moved)
+    _, later = hold_out(replace(data, photos=moved), trained.held_out)
+
+    def files(split):
+        return {photo.name.removeprefix("upload/") for photo in split.photos}
+
+    assert files(held) <= files(later) and not files(later) & files(trained)
+
+
+def test_eval_takes_the_held_out_files_from_the_tuned_file(tmp_path):
+    file = write_coco(tmp_path / "data/a.json", [[BOX]] * 10)
+    train_only(data=file.parent, seed=3, out=tmp_path / "run", **SHORT)
+    trained = {photo.id for photo in read_split(file.parent, "train", HoldOut(3)).photos}
+    coco = read_json(write_coco(file, [[BOX]] * 25))
+    file.write_text(json.dumps(coco | {"images": coco["images"][::-1]}))
+    evaluate(data=file.parent, tuned=tmp_path / "run", out=tmp_path / "out")
+    scored = {row["image_id"] for row in read_json(tmp_path / "out/detections.json")}
+    assert len(trained) == 8 and len(scored) >= 2 and not scored & trained
+
+
+def two_splits(folder, val_box):
+    """Each split has its own pictures, under the same names."""
+    for split, box, colour in [("train", BOX, "red"), ("val", val_box, "blue")]:
+        write_coco(folder / "a.json", [[box]], images=folder / split).rename(
+            folder / f"{split}.json"
+        )
+        Image.new("RGB", (128, 128), colour).save(folder / split / "a-0.png")
+    return folder / "train.json", folder / "train", folder / "val.json"
+
+
+def test_validation_boxes_are_never_scored_on_training_pictures_of_the_same_names(tmp_path):
+    flags = two_splits(tmp_path, (0, 50, 50, 20, 20))
+    with pytest.raises(InputError, match="--val-images"):
+        training_splits(*flags, None, HoldOut())
+    for found in [(*flags, tmp_path / "val"), (tmp_path, None, None, None)]:
+        _, val = training_splits(*found, HoldOut())
+        assert val.photos[0].path.parent.name == "val" and "also trained" not in val.name
+
+
+def test_given_splits_that_share_files_are_reported(tmp_path):
+    two_splits(tmp_path, BOX)
+    shutil.copy(tmp_path / "train/a-0.png", tmp_path / "val")
+    _, val = training_splits(tmp_path, None, None, None, HoldOut())
+    assert "1 of 1 validation images are also trained on" in val.notes[-1]
+
+
+def test_a_split_with_a_missing_image_does_not_borrow_another_splits(tmp_path):
+    data = shutil.copytree(SAMPLES / "default_subset_dropped/data", tmp_path / "data")
+    (data / "images/Test/frame_1.png").unlink()
+    with pytest.raises(InputError, match="missing from .*Test: frame_1.png"):
+        read_split(data, "test")
+
+
+def test_two_folders_that_would_do_are_refused_by_name(tmp_path):
+    write_coco(tmp_path / "a.json", [[BOX]] * 2, images=tmp_path / "infrared")
+    shutil.copytree(tmp_path / "infrared", tmp_path / "visible")
+    with pytest.raises(InputError, match="both .*infrared and .*visible"):
+        read_split(tmp_path, "train")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("annotations", "annotation", "images, annotations, categories, and are .*annotation$"),
+        ("file_name", "filename", "include id, file_name, and are id, filename, width"),
+        ("bbox", "box", "bbox, and are image_id, category_id, box"),
+    ],
+)
+def test_other_keys_are_listed_beside_those_needed(tmp_path, old, new, message):
+    file = write_coco(tmp_path / "a.json", [[BOX]])
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        read_coco(file, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda x, y, w, h: [x, y, x + w, y + h], "two corners"),
+        (lambda x, y, w, h: [x / 224, y / 128, w / 224, h / 128], "fractions"),
+    ],
+)
+def test_boxes_in_another_format_are_refused_with_that_cause(scenes, tmp_path, write, cause):
+    coco = read_json(scenes / "train.json")
+    coco["annotations"] = [row | {"bbox": write(*row["bbox"])} for row in coco["annotations"]]
+    (tmp_path / "a.json").write_text(json.dumps(coco))
+    with pytest.raises(InputError, match=cause):
+        read_coco(tmp_path / "a.json")
+
+
+def test_large_boxes_that_overrun_a_little_are_no_corners(tmp_path):
+    file = write_coco(tmp_path / "a.json", [[(0, 10, 12, 122, 120)]] * 5)
+    assert len(read_coco(file).photos) == 5
+
+
+def test_names_read_as_words(nano):
+    names = ["OtherVehicle", "TVMonitor", "smallUAV", "iPhone", "SUVs"]
+    assert list(map(in_words, names)) == ["Other Vehicle", "TV Monitor", "small UAV", *names[3:]]
+    assert nano.prompt(names[:1]).ids.tolist() == nano.prompt(["other vehicle"]).ids.tolist()
+
+
+def test_classes_are_chosen_and_reworded_and_the_file_keeps_them(tmp_path, capsys, nano):
+    boxes = [(label, 10 + 25 * label, 10, 20, 20) for label in range(4)]
+    names = ["Person", "Dog", "OtherVehicle", "TrafficSign"]
+    data, run = (
+        write_coco(tmp_path / "data/a.json", [boxes] * 5, classes=names).parent,
+        tmp_path / "r",
+    )
+    train(data=data, classes="OtherVehicle=truck, person,TrafficSign", out=run, **SHORT)
+    said = capsys.readouterr().out
+    assert all(x in said for x in ["Vehicle: truck", "Sign: traffic sign", "left out: Dog"])
+    assert {row["category_id"] for row in read_json(run / "detections.json")} == {0, 2, 3}
+
+    model = mpi.load(tuned=run)
+    assert (
+        model.prompt().ids.tolist() == nano.prompt(["truck", "person", "traffic sign"]).ids.tolist()
+    )
+    assert model.tuning.labels(["person", "Truck", "other vehicle", "traffic_sign"]) == [1, 0, 0, 2]
+
+    def scores(**flags):
+        evaluate(data=data, out=(out := tmp_path / str(len(flags))), **flags)
+        return read_json(out / "metrics.json")["per_class"]
+
+    assert scores(tuned=run) == read_json(run / "metrics.json")["per_class"]
+    assert list(scores(weights="nano", classes="Dog=vehicle")) == ["Dog"]
+    train_only(data=data, tuned=run, max_steps=1, batch_size=1, out=tmp_path / "further")
+    assert mpi.load(tuned=tmp_path / "further").tuning.wording == model.tuning.wording
