@@ -7,15 +7,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mpi.run.help import HELP
+
 PAPER = {"lr": 1e-4, "batch_size": 16, "epochs": 12, "tile": 800, "overlap": 150, "enlarge": 1.5}
 DEMO: dict[str, Any] = {"weights": "nano", "batch_size": 8, "max_steps": 150}
-METHOD_HELP = """mpi (default), bias, coop, coop-dec, vpt, vpt-dec, adapter, lora, hashed-lora or
-full; join several as mpi+lora"""
-CLASSES_HELP = """the classes to find, each with other words for the model if you like:
-"Person,Car,OtherVehicle=truck" (default: the tuned file's, or all in the labels)"""
-POINTS_HELP = (
-    "all (default), input, enhancer, decoder, text, image, or names such as decoder.0.text"
-)
 
 
 def whole(text: str) -> int:
@@ -30,7 +25,7 @@ def positive(text: str) -> float:
     return float(text)
 
 
-def seed(text: str) -> int:
+def random_seed(text: str) -> int:
     if whole(text) >= 2**64:
         raise ArgumentTypeError(f"{text[:40]} is too large for a seed")
     return int(text)
@@ -60,61 +55,49 @@ def worded(text: str) -> dict[str, str]:
     return {name.strip(): words.strip() for name, _, words in pairs}
 
 
-def flag(kind: Any, metavar: str | None, help: str, default: Any = None, **more: Any) -> Any:
+def flag(kind: Any, metavar: str | None, default: Any = None, **more: Any) -> Any:
     """A field that is also a flag. `kind` turns the flag's text into the field's value."""
-    return field(default=default, metadata={"type": kind, "metavar": metavar, "help": help, **more})
+    return field(default=default, metadata={"type": kind, "metavar": metavar, **more})
 
 
-def switch(help: str) -> Any:
-    return field(default=False, metadata={"action": "store_true", "help": help})
+def switch() -> Any:
+    return field(default=False, metadata={"action": "store_true"})
 
 
 @dataclass(frozen=True)
 class Flags:
-    data: Path | None = flag(Path, "DIR", "a COCO-format export; its splits are found")
-    annotations: Path | None = flag(Path, "FILE", "one COCO file, with --images")
-    weights: str | None = flag(
-        str, "NAME", "tiny (default), base, large, nano, path, URL or hub id"
-    )
-    tuned: Path | None = flag(
-        Path, "RUN", "a tuned file or its folder, to score or to train further"
-    )
-    classes: dict[str, str] | None = flag(worded, "NAMES", CLASSES_HELP)
-    tile: int | None = flag(count, "PX", "square tiles of this side (default: chosen)")
-    overlap: int | None = flag(whole, "PX", "between tiles (default: chosen)")
-    enlarge: float | None = flag(positive, "FACTOR", "resize square tiles (default: chosen)")
-    paper: bool = switch("the paper's recipe and SODA-D's protocol")
-    precision: str | None = flag(
-        str, None, "default: bf16 if the GPU has it", choices=["fp32", "bf16"]
-    )
-    micro_batch: int | None = flag(count, "TILES", "tiles per forward pass; sets memory")
-    workers: int = flag(count, "N", "threads that read images (default 8)", 8)
-    out: Path | None = flag(Path, "DIR", "default: a new folder under runs/")
+    data: Path | None = flag(Path, "DIR")
+    annotations: Path | None = flag(Path, "FILE")
+    weights: str | None = flag(str, "NAME")
+    tuned: Path | None = flag(Path, "RUN")
+    classes: dict[str, str] | None = flag(worded, "NAMES")
+    tile: int | None = flag(count, "PX")
+    overlap: int | None = flag(whole, "PX")
+    enlarge: float | None = flag(positive, "FACTOR")
+    paper: bool = switch()
+    precision: str | None = flag(str, None, choices=["fp32", "bf16"])
+    micro_batch: int | None = flag(count, "TILES")
+    workers: int = flag(count, "N", 8)
+    seed: int = flag(random_seed, "N", 0)
+    out: Path | None = flag(Path, "DIR")
 
 
 @dataclass(frozen=True)
 class TrainFlags(Flags):
     """Tune Grounding DINO. With no data, run the demo on generated streets."""
 
-    images: Path | None = flag(Path, "DIR", "the folder that file names start from")
-    val_annotations: Path | None = flag(
-        Path, "FILE", "validation labels (default: hold out a fifth)"
-    )
-    val_images: Path | None = flag(Path, "DIR", "the validation images' folder (default: --images)")
-    method: str = flag(str, "NAME", METHOD_HELP, "mpi")
-    heads: int = flag(count, "M", "tiny MLPs (default 12)", 12)
-    points: Sequence[str] = flag(names, "NAMES", POINTS_HELP, ("all",))
-    rank: int | None = flag(
-        count, "R", "of lora (default 3), or hashed-lora (12); a third for nano"
-    )
-    epochs: int = flag(count, "N", "default 12", 12)
-    max_steps: int | None = flag(count, "N", "train for this many steps, in place of --epochs")
-    batch_size: int = flag(count, "TILES", "per step (default 16)", 16)
-    lr: float | None = flag(
-        positive, "RATE", "peak learning rate (default: by method, model and steps)"
-    )
-    seed: int = flag(seed, "N", "of all that is random (default 0)", 0)
-    resume: bool = switch("continue the run in --out, with the flags that it had")
+    images: Path | None = flag(Path, "DIR")
+    val_annotations: Path | None = flag(Path, "FILE")
+    val_images: Path | None = flag(Path, "DIR")
+    method: str = flag(str, "NAME", "mpi")
+    heads: int = flag(count, "M", 12)
+    points: Sequence[str] = flag(names, "NAMES", ("all",))
+    rank: int | None = flag(count, "R")
+    epochs: int = flag(count, "N", 12)
+    max_steps: int | None = flag(count, "N")
+    batch_size: int = flag(count, "TILES", 16)
+    lr: float | None = flag(positive, "RATE")
+    resume: bool = switch()
 
     @property
     def name(self) -> str:
@@ -126,12 +109,11 @@ class TrainFlags(Flags):
 class EvalFlags(Flags):
     """Score a detector on labelled images, or detect and draw on any images."""
 
-    images: Sequence[Path] = flag(Path, "PATH", "image files or folders", (), nargs="+")
-    split: str = flag(str, None, "of --data (default val)", "val", choices=["train", "val", "test"])
-    threshold: float = flag(score, "SCORE", "least score to draw (default 0.3)", 0.3)
-    detections: Path | None = flag(Path, "FILE", "score these COCO results, with no model")
-    subset: int | None = flag(count, "N", "score only N images, chosen by --seed")
-    seed: int = flag(seed, "N", "chooses --subset, and the images held out without --tuned", 0)
+    images: Sequence[Path] = flag(Path, "PATH", (), nargs="+")
+    split: str = flag(str, None, "val", choices=["train", "val", "test"])
+    threshold: float = flag(score, "SCORE", 0.3)
+    detections: Path | None = flag(Path, "FILE")
+    subset: int | None = flag(count, "N")
 
 
 class Parser(ArgumentParser):
@@ -143,7 +125,8 @@ def parse(kind: type[Flags], argv: list[str] | None) -> tuple[dict[str, Any], Pa
     """Only the flags that were given, and those that --paper stands for."""
     parser = Parser(description=kind.__doc__, allow_abbrev=False, argument_default=SUPPRESS)
     for f in fields(kind):
-        parser.add_argument(f"--{f.name.replace('_', '-')}", **f.metadata)
+        help = HELP.get(f"eval {f.name}" if kind is EvalFlags else f.name, HELP[f.name])
+        parser.add_argument(f"--{f.name.replace('_', '-')}", help=help, **f.metadata)
     given = vars(parser.parse_args(argv))
     if "data" in given and "annotations" in given:
         parser.error("give --data or --annotations, not both")
