@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mpi
-from mpi.errors import one_line_errors
+from mpi.errors import one_line_errors, printable
 from mpi.run.flags import EvalFlags, eval_flags
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def evaluate(f: EvalFlags, on: "device", out: Path) -> None:
         data = read_split(f.data, f.split, held, bool(model))
     data = for_scoring(data, f.classes, tuning.wording if tuning else {})
     for note in data.notes:
-        say(note)
+        say(printable(note))
     results = read_results(f.detections, data) if f.detections else {}
     if f.subset:
         data = subset(data, f.subset, f.seed)

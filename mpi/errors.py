@@ -36,6 +36,11 @@ def reading(source: object, kind: str) -> Iterator[None]:
         raise InputError(f"cannot read {source} as {kind}: {reason}") from error
 
 
+def printable(text: str) -> str:
+    """One line, with no code that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0]
 
@@ -48,7 +53,7 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except (RuntimeError, MemoryError) as error:

@@ -39,6 +39,13 @@ def test_the_right_boxes_score_100(sample, labels, found, tmp_path):
     assert read_json(tmp_path / "metrics.json")["mAP"] == pytest.approx(100)
 
 
+def test_a_rotation_written_as_text_turns_the_box(tmp_path):
+    file = write_coco(
+        tmp_path / "a.json", [[(0, 40, 44, 30, 8, {"attributes": {"rotation": "90"}})]]
+    )
+    assert read_coco(file).photos[0].boxes[0] == pytest.approx([51, 33, 59, 63])
+
+
 @given(st.floats(-720, 720), st.integers(1, 99), st.integers(1, 99))
 def test_a_turned_box_becomes_the_one_around_its_corners(degrees, w, h):
     turn = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))

@@ -197,8 +197,8 @@ def read_boxes(
     for row in rows:
         more = row["attributes"] if isinstance(row.get("attributes"), dict) else {}  # CVAT's
         x, y, w, h = (math.nan if v is None else float(v) for v in row.get("bbox") or [0] * 4)
-        if min(w, h) > 0 and isinstance(more.get("rotation"), int | float):
-            x, y, w, h = upright(x, y, w, h, more["rotation"])
+        if min(w, h) > 0 and re.fullmatch(r"-?\d[\d.e-]*", str(more.get("rotation"))):
+            x, y, w, h = upright(x, y, w, h, float(more["rotation"]))
         if not math.isfinite(x + y + w + h):
             mended["boxes left out as not finite"] += 1
         elif w <= 0 or h <= 0:

@@ -7,6 +7,7 @@ from pycocotools.mask import iou
 
 from mpi.data.coco import Dataset, Photo
 from mpi.data.protocol import OURS, Protocol
+from mpi.errors import printable
 from mpi.results.boxes import Detections, one_each
 
 RIGHT, WRONG, NEUTRAL = 1, 0, -1
@@ -131,10 +132,6 @@ def in_bands(areas: np.ndarray) -> np.ndarray:
 
 def xywh(boxes: np.ndarray) -> np.ndarray:
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-
-
-def printable(name: str) -> str:
-    return repr(name)[1:-1]
 
 
 def table(runs: dict[str, dict[str, Any]]) -> str:

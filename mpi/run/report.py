@@ -14,14 +14,14 @@ from mpi.data.coco import Dataset, Photo
 from mpi.data.geometry import describe, object_sides
 from mpi.data.images import Damaged, affordable, prefetch, read_image
 from mpi.data.protocol import Protocol, protocol_for
-from mpi.errors import NotFinite
+from mpi.errors import NotFinite, printable
 from mpi.gdino.prompt import tokenize
 from mpi.methods.tiling import tiling_for
 from mpi.methods.tunable import Tunable
 from mpi.results.boxes import Detections
 from mpi.results.coco import write_results
 from mpi.results.detection import find_pairs
-from mpi.results.metrics import errors, printable, score, table
+from mpi.results.metrics import errors, score, table
 from mpi.results.pictures import draw_detections
 from mpi.run.flags import Flags
 from mpi.system import devices
@@ -54,7 +54,7 @@ def introduce(model: Tunable, batches: Batches, out: Path) -> None:
 def describe_step(path: Path) -> str:
     _, t, _ = read_tuned(path)
     chosen = f", chosen as the best on {t.chosen_on}, so its score there is a little optimistic"
-    return f"{path} holds step {t.step}{chosen if t.chosen_on else ''}"
+    return printable(f"{path} holds step {t.step}{chosen if t.chosen_on else ''}")
 
 
 def detect_split(

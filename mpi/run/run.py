@@ -17,7 +17,7 @@ from mpi.data.coco import Dataset, HoldOut
 from mpi.data.scenes import write_scenes
 from mpi.data.splits import training_splits
 from mpi.data.tiles import Tiling
-from mpi.errors import InputError, NotFinite, reading
+from mpi.errors import InputError, NotFinite, printable, reading
 from mpi.methods.tunable import Tunable
 from mpi.results.pictures import draw_batch, draw_curves
 from mpi.run.checkpoints import DATA_FLAGS, STATE, Checkpoint, stored_about
@@ -63,7 +63,7 @@ class Run:
         train = for_training(train, f.classes, tuning.wording if tuning else {})
         self.val = for_scoring(val, None, train.words)
         for note in dict.fromkeys(train.notes + self.val.notes):
-            devices.say(note)
+            devices.say(printable(note))
         return train
 
     def warm_up(self, steps: int) -> int:
@@ -85,9 +85,8 @@ class Run:
             if not done:
                 self.record({}, save=True)
             clock = time.perf_counter()
-            for step, batch in enumerate(
-                batches.load(range(done, steps), self.flags.workers), done
-            ):
+            loaded = batches.load(range(done, steps), self.flags.workers)
+            for step, batch in enumerate(loaded, done):
                 self.step = step + 1
                 if not step and self.validate and devices.RANK == 0:
                     draw_batch(batch, batches.data.classes, self.out / "batch.png")
@@ -96,9 +95,8 @@ class Run:
                 entry = {"loss": self.loss, "lr": optimizer.param_groups[0]["lr"]}
                 entry["seconds"] = time.perf_counter() - clock
                 stopping = any(devices.gather(bool(stop)))
-                self.record(
-                    entry, stopping or self.step == steps or not self.step % batches.per_epoch
-                )
+                epoch_over = self.step == steps or self.step % batches.per_epoch == 0
+                self.record(entry, save=stopping or epoch_over)
                 bar.set_postfix(self.log.latest(), refresh=False)
                 bar.update()
                 if stopping:
