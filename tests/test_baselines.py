@@ -27,7 +27,7 @@ from mpi.loss.terms import loss_terms
 from mpi.methods.baselines import VPT, CoOp
 from mpi.methods.table import method_name
 from mpi.methods.tunable import Tunable
-from mpi.run.flags import METHOD_HELP
+from mpi.run.help import HELP
 
 TABLE_I = {"coop-dec": 12, "vpt-dec": 11.98, "coop": 1.01, "vpt": 0.99, "adapter": 0.79}
 TABLE_I |= {"mpi": 0.5, "full": 172.97}
@@ -189,7 +189,7 @@ def test_every_method_reloads_in_a_new_process(runs, scenes):
 
 
 def test_method_names():
-    assert all(name in METHOD_HELP for name in TRAINS)
+    assert all(name in HELP["method"] for name in TRAINS)
     assert method_name("LoRA + mpi") == "mpi+lora"
     for text, why in {"mpi+full": "already", "mpi+bias": "choose one", "mpi+": "none of"}.items():
         with pytest.raises(InputError, match=why):

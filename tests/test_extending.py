@@ -26,11 +26,16 @@ def side(diff, sign):
     return "\n".join(line[1:] for line in diff.splitlines() if line[0] == sign)
 
 
-def test_a_27th_point_is_trained_by_default(scenes, run, tmp_path):
-    shutil.copytree(ROOT / "mpi", tmp_path / "mpi")
-    shutil.copy(ROOT / "train.py", tmp_path)
-    for diff, file in [(PLUS, tmp_path / "mpi/gdino/model.py"), (NAME, tmp_path / "mpi/mhp.py")]:
+def add_a_point(folder):
+    """A copy of the code, with the page's two edits."""
+    shutil.copytree(ROOT / "mpi", folder / "mpi")
+    shutil.copy(ROOT / "train.py", folder)
+    for diff, file in [(PLUS, folder / "mpi/gdino/model.py"), (NAME, folder / "mpi/mhp.py")]:
         file.write_text(file.read_text().replace(side(diff, "-"), side(diff, "+")))
+
+
+def test_a_27th_point_is_trained_by_default(scenes, run, tmp_path):
+    add_a_point(tmp_path)
     program = (
         "import sys, mpi, train\n"
         "flags = ['--data', sys.argv[1], *'--weights nano --max-steps 2 --out out'.split()]\n"

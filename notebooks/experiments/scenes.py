@@ -1,4 +1,4 @@
-"""Tables I to III in miniature: nano on the demo's streets, with three seeds and a rate sweep.
+"""Tables I to III in miniature: nano on the demo's streets, with three seeds.
 
     python -m notebooks.experiments.scenes
 
@@ -11,10 +11,9 @@ from mpi.data.scenes import LARGE, write_scenes
 from notebooks.experiments import tables
 
 if __name__ == "__main__":
-    small = write_scenes(Path("runs/scenes/small"), {"train": 600, "val": 150, "test": 150})
-    large = write_scenes(Path("runs/scenes/large"), {"large": 100}, LARGE, width=128)
+    small = write_scenes(Path("runs/scenes/small"), {"train": 600, "val": 60, "test": 60})
+    large = write_scenes(Path("runs/scenes/large"), {"large": 30}, LARGE, width=128)
     tables.main(
-        f"I II III --data {small} --also {large}/large.json --out runs/scenes --seeds 3 --sweep "
+        f"I II III --data {small} --also {large}/large.json --out runs/scenes --seeds 3 "
         "--weights nano --batch-size 8 --max-steps 150 --add bias lora hashed-lora".split()
-        + ["mpi+lora --heads 3"]
     )

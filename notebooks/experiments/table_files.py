@@ -20,19 +20,20 @@ def summary(row: dict[str, Any], split: str, metric: str = "mAP") -> tuple[float
 
 
 def markdown(rows: Rows, columns: dict[str, tuple[str, str]] | None = None) -> str:
-    """Each column's (split, metric) by title. By default every metric, and two of other splits."""
+    """Each column's (split, metric) by title. By default, the costs and every metric."""
     scores = rows[0]["scores"]
     first, *others = scores
+    costs = {"Rate": "rate", "s/step": "seconds"} if columns is None else {}
     if columns is None:
         columns = {m: (first, m) for m in COLUMNS if scores[first][0][m] is not None}
         columns |= {f"{s} {m}": (s, m) for s in others for m in ("mAP", "coco_mAP")}
-    lines = [["", "Trained", "Rate", "s/step", *columns, "Paper, on SODA-D"]]
+    lines = [["", "Trained", *costs, *columns, "Paper, on SODA-D"]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         cells = [summary(row, *column) for column in columns.values()]
         lines.append(
             [f"`{row['row']}`", f"{row['parameters']:,}"]
-            + ([f"{row['rate']:.3g}", f"{row['seconds']:.2f}"] if row["rate"] else ["", ""])
+            + [f"{row[cost]:.3g}" if row[cost] else "" for cost in costs.values()]
             + [f"{x:.1f} ± {spread:.1f}" if spread else f"{x:.1f}" for x, spread in cells]
             + [str(row["paper"] or "")]
         )
