@@ -47,7 +47,7 @@ TRAINS = {
 
 
 def adapted(model, method):
-    with mock.patch("mpi.weights.tuned.fingerprint"):  # an outline has no values to hash
+    with mock.patch("mpi.weights.tuned.fingerprint", return_value=""):  # an outline has no values
         mpi.adapt(model, CLASSES, method)
     return model
 
@@ -154,7 +154,7 @@ def runs(tmp_path_factory, scenes):
     """For each method: the folder of a short run, and the model that it left in memory."""
     folder, models = tmp_path_factory.mktemp("methods"), {}
     with (
-        mock.patch("mpi.run.run.save", side_effect=mpi.save) as saved,
+        mock.patch("mpi.run.validation.save", side_effect=mpi.save) as saved,
         mock.patch("mpi.run.run.compare"),
     ):
         for method in TRAINS:

@@ -142,7 +142,7 @@ def test_bad_boxes_are_counted(tmp_path):
         (0, math.nan, 5, 9, 9),
         (0, 5, 5, math.inf, 9),
     ]
-    data = read_coco(write_coco(tmp_path / "a.json", BOX, *bad), tmp_path)
+    data = read_coco(write_coco(tmp_path / "a.json", [[BOX, *bad]]), tmp_path)
     assert objects(data) == [("car", [10, 10, 30, 30])]
     assert [note.split(" as ")[1] for note in data.notes[1:]] == [
         "empty: 2",

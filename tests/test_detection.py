@@ -154,6 +154,7 @@ def test_threads_each_get_their_own_classes(nano, scenes):
     asked = [CLASSES, CLASSES[::-1], CLASSES[:4]]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(labels, 2 * asked)) == 2 * list(map(labels, asked))
+    assert torch.backends.cuda.cudnn_sdp_enabled()  # a global setting, which threads could garble
 
 
 def test_changed_weights_are_never_served_stale(run, scenes, nano):

@@ -137,7 +137,7 @@ def check_box_format(photos: list[Photo]) -> None:
     fit_as_corners = ((start < last) & (last <= size + 1)).all(1).sum() > 0.9 * len(size)
     if fit_as_corners and (end > 1.1 * size).any(1).sum() > len(size) / 4:
         raise ValueError(f"its boxes overrun their images, and would fit as two corners: {wanted}")
-    if len(size) and max(start.max(), last.max()) <= 1:
+    if (last < 1).any() and max(start.max(), last.max()) <= 1:
         raise ValueError(f"its boxes are fractions of the image: {wanted}")
 
 

@@ -1,7 +1,8 @@
 """The detector as `mpi.load` returns it: one that holds a tuning method, and makes its own p."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,13 @@ from mpi.mhp import POINTS, select_points
 
 # Not cuDNN's: with a mask and a length of 64 modulo 128, its gradient can be NaN (pytorch #196678).
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@contextmanager
+def safe_gradients() -> Iterator[None]:
+    """The choice of kernels is global, so detection, which may run in threads, leaves it alone."""
+    with sdpa_kernel(KERNELS) if torch.is_grad_enabled() else nullcontext():
+        yield
 
 
 class Tunable(GroundingDINO):
@@ -47,7 +55,7 @@ class Tunable(GroundingDINO):
         named = self.named_parameters()
         return {name: x for name, x in named if x.requires_grad or name in self.tuned_names}
 
-    @sdpa_kernel(KERNELS)
+    @safe_gradients()
     def prompt(self, classes: Sequence[str] | None = None) -> Prompt:
         """A tuned model reads all the words that it was tuned on, and reports those asked for."""
         if not self.tuning:
@@ -62,7 +70,7 @@ class Tunable(GroundingDINO):
             return {}
         return self.mhp(len(prompt.ids), *Grid(size, self.config.strides, self.device).counts)
 
-    @sdpa_kernel(KERNELS)
+    @safe_gradients()
     @parametrize.cached()  # LoRA's W + B A is built once, however often a pass uses it
     def forward(
         self,

@@ -97,6 +97,7 @@ class Cut(NamedTuple):
 
 def cut_up(images: Iterable[Image], tiling: Tiling) -> Iterator[Cut]:
     for image in images:
+        image.load()  # or two threads would decode it at once
         windows = tiling.windows(*image.size)
         crops = prefetch(partial(tiling.crop, image), windows, workers=2)
         for window, pixels in zip(windows, crops, strict=True):
