@@ -11,7 +11,17 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, DEVICES, ROOT, as_batch, backward, close, relative_error, train, wake
+from helpers import (
+    CLASSES,
+    DEVICES,
+    ROOT,
+    as_batch,
+    backward,
+    close,
+    relative_error,
+    train_only,
+    wake,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.initialization import no_init_weights
@@ -153,13 +163,10 @@ def test_bias_is_one_vector_for_each_level(nano):
 def runs(tmp_path_factory, scenes):
     """For each method: the folder of a short run, and the model that it left in memory."""
     folder, models = tmp_path_factory.mktemp("methods"), {}
-    with (
-        mock.patch("mpi.run.validation.save", side_effect=mpi.save) as saved,
-        mock.patch("mpi.run.run.compare"),
-    ):
+    with mock.patch("mpi.run.validation.save", side_effect=mpi.save) as saved:
         for method in TRAINS:
             flags = {"data": scenes, "weights": "nano", "max_steps": 2, "batch_size": 2}
-            train(**flags, method=method, lr=1e-3, out=folder / method)
+            train_only(**flags, method=method, lr=1e-3, out=folder / method)
             models[method] = saved.call_args.args[0]
     return folder, models
 
