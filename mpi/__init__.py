@@ -1,24 +1,11 @@
 """Multi-Point Positional Insertion tuning, on a Grounding DINO written to be read.
 
-The ideas are in gdino/, mhp.py and loss/. The other folders can be skipped.
+The ideas are in gdino/, loss/, mhp.py and detector.py. The rest can be skipped.
 """
 
-from importlib import import_module
-from typing import Any
+from mpi.mhp import POINTS, MHPEncoder
+from mpi.results.detection import detect
+from mpi.tuning import adapt
+from mpi.weights.tuned import load, save
 
-HOMES = {
-    "load": "weights.tuned",
-    "adapt": "weights.tuned",
-    "save": "weights.tuned",
-    "detect": "results.detection",
-    "MHPEncoder": "mhp",
-    "POINTS": "mhp",
-}
-__all__ = list(HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use: torch takes seconds to load, and --help should not wait for it."""
-    if name not in HOMES:
-        raise AttributeError(f"module 'mpi' has no attribute {name!r}")
-    return getattr(import_module(f"mpi.{HOMES[name]}"), name)
+__all__ = ["POINTS", "MHPEncoder", "adapt", "detect", "load", "save"]

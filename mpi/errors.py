@@ -5,6 +5,9 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
 
 OUT_OF_MEMORY = "MemoryError|out of memory|allocate memory|not enough memory|ALLOC_FAILED"
 
@@ -13,36 +16,35 @@ class InputError(ValueError):
     """A flag, file or class name that cannot be used. The message says which, and why."""
 
 
-class OutOfLimits(InputError):
-    """A setting that is too large or too small, from a flag or from a file."""
-
-
 class NotFinite(InputError):
     """The model's weights are ruined, as a rate that is too high leaves them."""
 
 
 @contextmanager
-def reading(source: object, kind: str) -> Iterator[None]:
+def reading(source: object, kind: str, errors: Any = Exception) -> Iterator[None]:
     """Name the file when a library fails on it: a damaged file can raise almost anything.
 
-    Wrap nothing but the reading, so that a bug in other code keeps its traceback.
+    Around code of our own, list the `errors`, so that a bug keeps its traceback.
     """
     try:
         yield
-    except Exception as error:
-        if type(error) is InputError:  # it names its cause already
-            raise
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(f"cannot read {source} as {kind}: {reason}") from error
+    except InputError:  # it names its cause already
+        raise
+    except errors as error:
+        raise InputError(f"cannot read {source} as {kind}: {explain(error)}") from error
+
+
+def explain(error: BaseException) -> str:
+    """In one line."""
+    if isinstance(error, ValidationError):
+        return ": ".join([*map(str, error.errors()[0]["loc"]), error.errors()[0]["msg"]])
+    first_line = (str(error).strip() or repr(error)).splitlines()[0]
+    return f"it lacks {error}" if isinstance(error, KeyError) else first_line
 
 
 def printable(text: str) -> str:
     """One line, with no code that a terminal would obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0]
 
 
 @contextmanager

@@ -4,6 +4,7 @@ The detector adds them to its latent features, h'_i = h_i + p_i (Eq. 1), on the 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -89,3 +90,7 @@ class MHPEncoder(nn.Module):
 
         p = in_pieces(mix, e)  # equals mix(e)
         return dict(zip(points, p.unbind(1), strict=True))
+
+
+def add_mpi(model: Any) -> None:
+    model.mhp = MHPEncoder(model.tuning.heads, model.tuning.points, model.config.width)

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpi.data.coco import Dataset, read_coco
+from mpi.data.dataset import Dataset
 from mpi.data.images import normalise, read_image
-from mpi.data.scenes import HEIGHT, SMALL, write_scenes
-from mpi.data.sprites import SPRITES
+from mpi.data.scenes import HEIGHT, SMALL, SPRITES, write_scenes
+from mpi.data.splits import read_split
+from mpi.detector import Detector
+from mpi.gdino.detections import Detections
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import Insertions
-from mpi.methods.tunable import Tunable
-from mpi.results.boxes import Detections, merge, pick
-from mpi.results.detection import class_scores
-from mpi.results.metrics import score
+from mpi.run.scoring import score_model
+from mpi.settings import Settings
 
 CLASSES = list(SPRITES)
 SIZE = HEIGHT  # every scene here is one square tile
@@ -34,29 +34,22 @@ RESULTS = HERE / "experiments/results"
 def streets(count: int = 64, sides: tuple[int, int] = SMALL, split: str = "course") -> Dataset:
     """Generated scenes that no model here was trained on. Objects measure `sides`, in pixels."""
     folder = write_scenes(Path(SCRATCH.name, f"{count} {sides}"), {split: count}, sides, SIZE)
-    return read_coco(folder / f"{split}.json", folder / "images")
+    file = folder / f"{split}.json"
+    return read_split(file, "val", Settings(annotations=file, images=[folder / "images"]))
 
 
 def pixels_of(data: Dataset) -> Tensor:
     return normalise([read_image(photo.path) for photo in data.photos], torch.device("cpu"))
 
 
-@torch.no_grad()
-def find(model: Tunable, data: Dataset, p: Insertions | None = None) -> list[Detections]:
-    """Each scene's 100 best boxes, in pixels."""
-    prompt, found = model.prompt(CLASSES), []
-    for pixels in pixels_of(data).split(16):
-        out = model(pixels, prompt, p)
-        scores = class_scores(out.logits[-1], prompt.class_tokens)
-        for scene in zip(out.boxes[-1], scores, strict=True):
-            best = pick(*scene, threshold=1, at_least=100)
-            found.append(merge([best._replace(boxes=SIZE * best.boxes)]))
-    return found
+def find(model: Detector, data: Dataset, p: Insertions | None = None) -> list[Detections]:
+    """Each scene's 100 best boxes, in pixels, less those that repeat a better one."""
+    return score_model(model, data, Settings(), "", p).ranked
 
 
-def mean_ap(model: Tunable, data: Dataset, p: Insertions | None = None) -> float:
+def mean_ap(model: Detector, data: Dataset, p: Insertions | None = None) -> float:
     """Over objects of every size."""
-    return score(data, find(model, data, p))["coco_mAP"]
+    return score_model(model, data, Settings(), "", p).scores["coco_mAP"]
 
 
 def constant(p: Tensor) -> Tensor:

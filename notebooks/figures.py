@@ -8,12 +8,12 @@ from course import CLASSES, SIZE
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from torch import Tensor
-from torchvision.ops import box_convert
+from torchvision.ops import box_convert, nms
 
-from mpi.data.coco import Photo
+from mpi.data.dataset import Photo
 from mpi.data.images import read_image
+from mpi.gdino.detections import Detections
 from mpi.gdino.grid import Grid
-from mpi.results.boxes import Detections, one_each
 
 plt.rcParams.update({"figure.constrained_layout.use": True, "image.interpolation": "nearest"})
 
@@ -44,7 +44,8 @@ def zoom(axes: Axes, box: Tensor, reach: float = 14) -> None:
 
 
 def draw_found(axes: Axes, photo: Photo, found: Detections, title: str) -> None:
-    found = one_each(found.take(found.scores >= 0.3))
+    found = found.take(found.scores >= 0.3)
+    found = found.take(nms(found.boxes, found.scores, 0.7))  # one class for each object
     draw_scene(axes, photo, f"{title}: {len(found.scores)} boxes for {len(photo.boxes)} objects")
     draw_boxes(axes, found.boxes)
     places = []

@@ -7,6 +7,7 @@ Both get the same stand-in weights, threads and precision, and each measurement 
 """
 
 import argparse
+import io
 import multiprocessing
 import platform
 import re
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -24,56 +26,67 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import numpy as np
 import torch
 import transformers
-from helpers import CLASSES, as_batch, backward, wake, write_stand_in
+from helpers import CLASSES, log_of, train_only, write_coco, write_stand_in
 from peer import Peer
+from PIL import Image
 
 import mpi
+from mpi import devices
 from mpi.data.images import normalise
+from mpi.detector import Detector
 from mpi.gdino.deformable import sample
 from mpi.gdino.fast.sampling import fast_sample
 from mpi.gdino.grid import Grid
-from mpi.loss import Target
-from mpi.system import devices
 
-TILES = 4  # in a training step; both sides take them one at a time unless --micro-batch says more
+COUNTS = (2, 4, 5, 9)  # boxes in each tile of a training step
+
+
+def class_names(args):
+    return (CLASSES + [f"word{i}" for i in range(200, 300)])[: args.classes]
 
 
 def prepare(side, task, folder, args):
     """A function that does the task once."""
-    torch.manual_seed(0)
-    device, size = devices.start(quiet=True), tuple(args.size)
-    model = mpi.load(folder).to(device)
+    device, model = devices.start(), mpi.load(folder)
     if task == "sampling":
         return sampling(sample if side == "peer" else fast_sample, model.config, device, args)
-    classes = (CLASSES + [f"word{i}" for i in range(200, 300)])[: args.classes]
-    prompt = model.prompt(classes)
-    tiles = list(np.random.default_rng(0).integers(256, size=(TILES, *size, 3), dtype=np.uint8))
-    boxes = [torch.rand(n, 4) * torch.tensor([1, 1, 0.03, 0.03]) + 0.005 for n in (2, 4, 5, 9)]
-    targets = [Target(torch.randint(len(classes), [len(b)]), b) for b in boxes]
-    ids = prompt.ids.expand(args.micro_batch, -1)
-    with mock.patch("mpi.weights.tuned.fingerprint"):  # it would page our weights into the peer
-        mpi.adapt(model, classes)
-    optimizer = torch.optim.AdamW(wake(model.mhp, 0.001).parameters(), 1e-4)
-    peer = None
-    if side == "peer":  # it gets our MHP encoder, but never reads our detector's weights
-        peer = Peer(folder, args.swin)
-        peer.model.to(device)
-        model.prompt = lambda: prompt
+    prompt = model.to(device).prompt(class_names(args))
+    ids, peer = prompt.ids.expand(args.micro_batch, -1), side == "peer" and Peer(folder, args.swin)
+    tiles = np.random.default_rng(0).integers(256, size=(len(ids), *args.size, 3), dtype=np.uint8)
+    if peer:
+        model = peer.model.to(device)
 
     @torch.no_grad()
     def infer():
-        pixels = normalise(tiles[: args.micro_batch], device)
+        pixels = normalise(tiles, device)
         with devices.autocast(device, args.precision):
             if peer:
-                return peer.model(pixels, ids, attention_mask=torch.ones_like(ids))
-            return model(pixels, prompt, {})
+                return model(pixels, ids, attention_mask=torch.ones_like(ids))
+            return model(pixels, prompt)
 
-    def step():
-        optimizer.zero_grad()
-        backward(model, as_batch(targets, tiles), args.micro_batch, args.precision, peer)
-        optimizer.step()
+    return infer
 
-    return infer if task == "inference" else step
+
+def training_seconds(side, folder, args):
+    """Of each step of train.py, on square tiles. The peer stands in for its forward pass."""
+    rng, size, work = np.random.default_rng(0), max(args.size), folder / side
+    boxes = [rng.integers(4, [args.classes, size - 30, size - 30, 28, 28], (n, 5)) for n in COUNTS]
+    file = write_coco(work / "a.json", [x.tolist() for x in boxes], (size, size), class_names(args))
+    for path in work.glob("*.png"):
+        Image.fromarray(rng.integers(256, size=(size, size, 3), dtype=np.uint8)).save(path)
+    flags = {"annotations": file, "val_annotations": file, "images": work, "weights": folder}
+    flags |= {"tile": size, "batch_size": len(COUNTS), "max_steps": 1 + args.repeats, "lr": 1e-4}
+    flags |= {"micro_batch": args.micro_batch, "precision": args.precision}
+    with ExitStack() as patches:
+        if side == "peer":  # it gets our MHP encoder, but never reads our detector's weights
+            peer, device = Peer(folder, args.swin), devices.start()
+            prompt = mpi.load(folder).to(device).prompt(class_names(args))
+            peer.model.to(device)
+            patches.enter_context(mock.patch("mpi.tuning.fingerprint", return_value=""))
+            patches.enter_context(mock.patch.object(Detector, "prompt", lambda _: prompt))
+            patches.enter_context(mock.patch.object(Detector, "forward", peer))
+        train_only(**flags, out=work / "run")
+    return [entry["seconds"] for entry in log_of(work / "run")]
 
 
 def sampling(form, c, device, args):
@@ -96,8 +109,13 @@ def sampling(form, c, device, args):
 def measure(side, task, folder, args):
     """The median seconds after a warm-up, and the peak gigabytes of the process or of its GPU."""
     transformers.logging.disable_progress_bar()
-    work, seconds, gpu = prepare(side, task, folder, args), [], torch.cuda.is_available()
-    for _ in range(1 + args.repeats):
+    seconds, gpu = [], torch.cuda.is_available()
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        if task == "training":
+            seconds = training_seconds(side, folder, args)
+        else:
+            work = prepare(side, task, folder, args)
+    while len(seconds) < 1 + args.repeats:
         start = time.perf_counter()
         work()
         if gpu:

@@ -17,17 +17,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import numpy as np
 import torch
 from benchmark import hardware, peak_gigabytes
-from helpers import CLASSES, ROOT
+from helpers import CLASSES, ROOT, labelled
 from PIL import Image
 from torchvision.ops import box_convert
 
 from mpi.data.batches import Batches
 from mpi.data.coco import read_coco
-from mpi.data.protocol import protocol_for
 from mpi.data.tiles import Tiling
-from mpi.results.boxes import merge, pick, place
-from mpi.results.coco import write_results
+from mpi.results.merging import Seen
 from mpi.results.metrics import score
+from mpi.results.rows import write_results
 
 SIZE = (3400, 2500)
 
@@ -80,9 +79,8 @@ def detect_at_random(photo, tiling):
         true = true[((true > 0) & (true < 1)).all(1)].repeat(3, 1)[:100]
         boxes = torch.rand(100, 4) * torch.tensor([1, 1, 0.04, 0.04]) + 0.005
         boxes[: len(true)] = box_convert(true, "xyxy", "cxcywh")
-        found = pick(boxes + 0.001 * torch.randn(100, 4), torch.rand(100, 9), 2, 100)
-        tiles.append(place(found, w, SIZE, tiling.protocol))
-    return merge(tiles)
+        tiles.append([boxes + 0.001 * torch.randn(100, 4), 0.2 * torch.rand(100, 9)])
+    return Seen(0, SIZE, tiling, tiling.windows(*SIZE), tiles).pairs()
 
 
 if __name__ == "__main__":
@@ -91,7 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("--weights", default="nano", help="for train.py")
     parser.add_argument("--paper", action="store_true", help="SODA-D's tiles, merging and scoring")
     args = parser.parse_args()
-    tiling = Tiling((800, 800), 150, 1.5 if args.paper else 1, protocol=protocol_for(args.paper))
+    tiling = Tiling((800, 800), (1200, 1200) if args.paper else (800, 800), 150, paper=args.paper)
     print(hardware())
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -102,7 +100,7 @@ if __name__ == "__main__":
             write_split(folder, split, images, images * 280 // 12)
         print(f"\ntraining starts after {seconds_to_first_step(folder, args.weights):.1f} s")
         for workers in (1, 2):
-            rate = tiles_per_second(read_coco(folder / "val.json", folder), tiling, workers)
+            rate = tiles_per_second(labelled(folder / "val.json"), tiling, workers)
             print(f"{workers} workers cut {rate:.1f} tiles a second")
 
         data, start = read_coco(folder / "val.json"), time.perf_counter()

@@ -24,10 +24,10 @@ from peer import Peer
 from PIL import Image
 
 import mpi
-from mpi.data.geometry import without_data
-from mpi.system import devices
+from mpi import devices
+from mpi.data.tiles import Tiling
 
-TILING, THRESHOLD = without_data((1333, 800)), 0.3
+TILING, THRESHOLD = Tiling((1333, 800), (1333, 800), 150, free=True), 0.3
 
 
 def peer(folder, device):
@@ -74,7 +74,7 @@ def with_sahi(model, processor, image, tile):
 def measure(side, folder, photos):
     """The median seconds for all but the first photo, which warms up, and the peak gigabytes."""
     transformers.logging.disable_progress_bar()
-    device, seconds = devices.start(quiet=True), []
+    device, seconds = devices.start(), []
     model = None if side == "peer" else mpi.load(folder).to(device)
     detect = (lambda x: mpi.detect(model, x, CLASSES, THRESHOLD)) if model else peer(folder, device)
     for photo in photos:

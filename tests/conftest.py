@@ -23,7 +23,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def on_the_cpu():
     """Runs repeat bit for bit only there. test_devices.py uses the GPU, if there is one."""
-    with mock.patch("mpi.system.devices.start", return_value=torch.device("cpu")):
+    with mock.patch("mpi.devices.start", return_value=torch.device("cpu")):
         yield
 
 
@@ -57,9 +57,3 @@ def run(tmp_path_factory, scenes):
     out = tmp_path_factory.mktemp("run")
     train(data=scenes, weights="nano", max_steps=6, batch_size=3, out=out)
     return out
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """Drawing takes longer than a short run's training."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)

@@ -1,6 +1,8 @@
 """What several test files and the benchmark share."""
 
+import itertools
 import json
+import signal
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -13,11 +15,11 @@ from reference.synthetic_weights import make_state_dict, to_hub_layout
 from safetensors.torch import save_file
 
 import eval as eval_command
+import mpi
 import train as train_command
-from mpi.data.batches import Batch
-from mpi.loss.terms import loss_terms
-from mpi.run.step import parts, shared_inputs
-from mpi.system.devices import autocast
+from mpi.data.splits import read_split
+from mpi.files import read_tensors
+from mpi.settings import EvalSettings
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["people", "rider", "bicycle", "motor", "vehicle"]
@@ -84,24 +86,47 @@ def wake(mhp, scale=0.05):
     return mhp
 
 
-def as_batch(targets, pixels):
-    return Batch(targets, list(pixels), pixels[0].shape[:2], 0, 0)
+def first_step(out, **flags):
+    """The loss of train.py's first step, and its clipped gradient by name."""
+    train_only(**{"weights": "nano", "max_steps": 1, "out": out} | flags)
+    moments = read_tensors(out / "state.safetensors", moments=True)
+    names = sorted(name for name in moments if name.endswith("/exp_avg"))
+    return losses(out)[0], {name.split("/")[0]: 10 * moments[name] for name in names}
 
 
-def backward(model, batch, micro_batch, precision="fp32", forward=None):
-    """The gradients of one of train.py's steps. Returns the loss."""
-    losses = []
-    with shared_inputs(batch, model, precision) as (prompt, p):
-        for pixels, targets, denoising in parts(batch, model, micro_batch):
-            with autocast(model.device, precision):
-                out = (forward or model)(pixels, prompt, p, denoising)
-            if forward:  # the peer has no denoising queries
-                denoising = denoising._replace(answers=denoising.answers[:, :0])
-            loss = loss_terms(out, targets, prompt.class_tokens, denoising, batch.targets).sum()
-            loss.backward()
-            losses.append(loss.detach())
-            del out, loss
-    return sum(losses)
+def joined(tensors):
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def woken(folder, classes=CLASSES, method="mpi", **flags):
+    """A tuned file of nano from which every trained tensor gets a gradient."""
+    mpi.adapt(model := mpi.load("nano"), classes, method, **flags)
+    if method == "mpi":
+        wake(model.mhp)
+    mpi.save(model, folder)
+    return folder
+
+
+@contextmanager
+def at_step(step, event, count=1):
+    """Pass the gradient's norm through `event`, at that step of the next run and at a few more."""
+    clip, steps = torch.nn.utils.clip_grad_norm_, itertools.count(1)
+
+    def clipped(*args):
+        norm = clip(*args)
+        return event(norm) if step <= next(steps) < step + count else norm
+
+    with mock.patch("torch.nn.utils.clip_grad_norm_", clipped):
+        yield
+
+
+@contextmanager
+def stopped_after(step, stop=signal.SIGINT, said=""):
+    with (
+        at_step(step, lambda norm: signal.raise_signal(stop) or norm),
+        pytest.raises(SystemExit, match=f"stopped after step .*--resume.*{said}"),
+    ):
+        yield
 
 
 def train(*flags, **named):
@@ -111,7 +136,7 @@ def train(*flags, **named):
 
 def train_only(*flags, **named):
     """Keeping the last step, without the scoring and the pictures, which take longest."""
-    train_command.main(as_flags(*flags, **named), validate=False)
+    train_command.main(as_flags(*flags, **named), scoring=False)
 
 
 def log_of(run):
@@ -133,6 +158,13 @@ def as_flags(*flags, **named):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def labelled(file, images=None, **flags):
+    """A COCO file with its images, as eval.py reads them."""
+    return read_split(
+        file, "val", EvalSettings(annotations=file, images=[images or file.parent], **flags)
+    )
 
 
 def write_coco(path, boxes, size=(128, 128), classes=("car",), images=None):

@@ -20,7 +20,7 @@ class Peer:
         ).requires_grad_(False)
 
     def __call__(self, pixels, prompt, p, denoising=None):
-        """Every layer's predictions, as the loss needs them. It has no denoising queries."""
+        """Every layer's predictions, as the loss needs them. It runs no denoising queries."""
         model, ids = self.model, prompt.ids.expand(len(pixels), -1)
         logits, boxes = [], []
         hooks = self.insert(p)
@@ -37,7 +37,9 @@ class Peer:
         T = ids.shape[1]
         logits, boxes = torch.stack(logits[-6:])[..., :T].float(), torch.stack(boxes).float()
         proposals = out.encoder_logits[..., :T].float(), out.encoder_pred_boxes.float()
-        return Output(logits, boxes, *proposals, logits[:, :, :0], boxes[:, :, :0])
+        K = denoising.labels.shape[1] if denoising else 0
+        denoised = logits.new_zeros(6, len(ids), K, T), boxes.new_full((6, len(ids), K, 4), 0.5)
+        return Output(logits, boxes, *proposals, *denoised)
 
     def insert(self, p):
         model = self.model.model

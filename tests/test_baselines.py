@@ -15,29 +15,29 @@ from helpers import (
     CLASSES,
     DEVICES,
     ROOT,
-    as_batch,
-    backward,
     close,
+    first_step,
+    joined,
     relative_error,
     train_only,
-    wake,
+    woken,
 )
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.initialization import no_init_weights
 
 import mpi
-from mpi.data.images import normalise
+from mpi.data.batches import Batches
+from mpi.data.splits import read_split
+from mpi.detector import Detector
 from mpi.errors import InputError
 from mpi.gdino.config import BASE, LARGE, TINY
 from mpi.gdino.swin import Block
-from mpi.loss import Target
-from mpi.loss.denoising import shake
 from mpi.loss.terms import loss_terms
 from mpi.methods.baselines import VPT, CoOp
 from mpi.methods.table import method_name
-from mpi.methods.tunable import Tunable
-from mpi.run.help import HELP
+from mpi.run.scoring import conclude
+from mpi.run.step import parts
 
 TABLE_I = {"coop-dec": 12, "vpt-dec": 11.98, "coop": 1.01, "vpt": 0.99, "adapter": 0.79}
 TABLE_I |= {"mpi": 0.5, "full": 172.97}
@@ -57,7 +57,7 @@ TRAINS = {
 
 
 def adapted(model, method):
-    with mock.patch("mpi.weights.tuned.fingerprint", return_value=""):  # an outline has no values
+    with mock.patch("mpi.tuning.fingerprint", return_value=""):  # an outline has no values
         mpi.adapt(model, CLASSES, method)
     return model
 
@@ -69,7 +69,7 @@ def count(model):
 def outline(config):
     """Shapes without values."""
     with torch.device("meta"), no_init_weights():
-        return Tunable(config, mpi.load("nano").tokenizer.get_vocab())
+        return Detector(config, mpi.load("nano").tokenizer.get_vocab())
 
 
 @pytest.mark.parametrize("method", TABLE_I)
@@ -98,7 +98,7 @@ def test_step_0_is_zero_shot(nano, method):
 def test_every_method_fits_the_larger_backbones(nano, swin):
     """Their windows, heads and levels, at a small width."""
     sizes = {name: getattr(swin, name) for name in ("swin_heads", "window", "first_stage")}
-    model = Tunable(replace(nano.config, **sizes), nano.tokenizer.get_vocab())
+    model = Detector(replace(nano.config, **sizes), nano.tokenizer.get_vocab())
     adapted(model, "bias+coop-dec+vpt+adapter+lora")
     out = model(torch.randn(1, 3, 100, 70), model.prompt())
     (out.logits.sum() + out.boxes.sum()).backward()
@@ -108,31 +108,29 @@ def test_every_method_fits_the_larger_backbones(nano, swin):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["bias+coop+vpt+adapter+lora", "hashed-lora"])
-def test_a_step_in_bf16(nano, method, device):
-    model = adapted(nano, method).to(device)
-    target = Target(torch.tensor([2]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))
-    batch = as_batch([target], [np.full((96, 96, 3), 90, np.uint8)])
-    backward(model, batch, 1, "bf16")
-    gradient = torch.cat([x.grad.flatten() for x in model.trained().values()])
-    assert 0 < gradient.norm() < torch.inf
+def test_a_step_in_bf16(scenes, tmp_path, method, device):
+    with mock.patch("mpi.devices.start", return_value=torch.device(device)):
+        flags = {"data": scenes, "method": method, "batch_size": 1, "precision": "bf16"}
+        _, gradient = first_step(tmp_path, **flags)
+    assert 0 < joined(gradient).norm() < torch.inf
 
 
 @pytest.mark.parametrize("method", ["mpi", "bias+coop", "lora", "full"])
-def test_cutting_the_graph_changes_no_gradient(nano, method):
-    model = adapted(nano, method)
-    if method == "mpi":
-        wake(model.mhp)
-    targets = [Target(torch.tensor([2]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))]
-    pixels = [np.random.default_rng(0).integers(256, size=(96, 96, 3), dtype=np.uint8)]
-    backward(model, as_batch(targets, pixels), 1)
+def test_sharing_the_words_and_p_changes_no_gradient(scenes, tmp_path, method):
+    start = woken(tmp_path / "start", method=method)
+    flags = {"data": scenes, "tuned": start, "batch_size": 2, "micro_batch": 1}
+    _, shared = first_step(tmp_path / "run", **flags)
 
-    prompt = model.prompt()
-    denoising = shake(targets, model.config.denoising, torch.Generator().manual_seed(0))
-    out = model(normalise(pixels, model.device), prompt, None, denoising)
-    loss = loss_terms(out, targets, prompt.class_tokens, denoising, targets).sum()
-    parameters = list(model.trained().values())
-    plain = torch.cat([x.flatten() for x in torch.autograd.grad(loss, parameters)])
-    assert relative_error(torch.cat([x.grad.flatten() for x in parameters]), plain) < 1e-5
+    model, data = mpi.load(tuned=start), read_split(scenes, "train")
+    mpi.adapt(model, data, method)
+    [batch] = Batches(data, model.tuning.tiling, 2).load(range(1))
+    for pixels, targets, denoising in parts(batch, model, 1):
+        prompt = model.prompt()
+        out = model(pixels, prompt, denoising=denoising)
+        loss_terms(out, targets, prompt.class_tokens, denoising, batch.targets).sum().backward()
+    torch.nn.utils.clip_grad_norm_(model.trained().values(), 0.1)
+    plain = {name: x.grad for name, x in model.trained().items()}
+    assert relative_error(joined(shared), joined(plain)) < 1e-5
 
 
 def test_coop_keeps_the_classes_apart(nano):
@@ -163,7 +161,7 @@ def test_bias_is_one_vector_for_each_level(nano):
 def runs(tmp_path_factory, scenes):
     """For each method: the folder of a short run, and the model that it left in memory."""
     folder, models = tmp_path_factory.mktemp("methods"), {}
-    with mock.patch("mpi.run.validation.save", side_effect=mpi.save) as saved:
+    with mock.patch("train.conclude", side_effect=conclude) as saved:
         for method in TRAINS:
             flags = {"data": scenes, "weights": "nano", "max_steps": 2, "batch_size": 2}
             train_only(**flags, method=method, lr=1e-3, out=folder / method)
@@ -195,8 +193,11 @@ def test_every_method_reloads_in_a_new_process(runs, scenes):
         close(mpi.detect(model, image).scores, json.loads(line), 1e-4)
 
 
-def test_method_names():
-    assert all(name in HELP["method"] for name in TRAINS)
+def test_method_names(capsys):
+    with pytest.raises(SystemExit):
+        train_only("--help")
+    said = "".join(capsys.readouterr().out.split())
+    assert all(name in said for name in TRAINS)
     assert method_name("LoRA + mpi") == "mpi+lora"
     for text, why in {"mpi+full": "already", "mpi+bias": "choose one", "mpi+": "none of"}.items():
         with pytest.raises(InputError, match=why):
@@ -206,18 +207,16 @@ def test_method_names():
 @pytest.mark.parametrize(
     "options",
     [
-        {"method": "mpi", "points": ["swin"]},
+        {"method": "mpi", "points": "swin"},
         {"method": "mpi", "heads": 1},
         *({"method": method} for method in [*TRAINS, "full"]),
     ],
     ids=str,
 )
-def test_no_step_has_an_outer_product_bmm(nano, options):
+def test_no_step_has_an_outer_product_bmm(scenes, tmp_path, options):
     """On CUDA torch gives one to Triton, which needs a C compiler and Python's headers."""
-    mpi.adapt(nano, ["people"], **options)
-    target = Target(torch.tensor([0]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))
     with torch.profiler.profile(record_shapes=True) as profile:
-        backward(nano, as_batch([target], [np.zeros((72, 72, 3), np.uint8)]), 1)
+        first_step(tmp_path, data=scenes, classes="people", batch_size=1, **options)
     events = profile.profiler.kineto_results.events()
     inner = [event.shapes()[0][2] for event in events if event.name() == "aten::bmm"]
     assert min(inner) > 1

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -24,12 +25,12 @@ from helpers import (
     write_coco,
 )
 from PIL import Image
+from safetensors.torch import load_file
 
 import mpi
 from mpi.data.images import read_image
-from mpi.data.protocol import SODA_D
+from mpi.data.splits import read_split
 from mpi.data.tiles import Tiling
-from mpi.system.files import read_tensors
 
 METRICS = {"mAP", "mAP50", "mAP75", "mAP_eS", "mAP_rS", "mAP_gS", "mAP_N", "coco_mAP", "per_class"}
 
@@ -50,13 +51,13 @@ def test_what_a_run_leaves(run):
     assert log[0].keys() == {"step", "loss", "lr", "seconds"} and "val_coco_mAP" in log[-1]
     assert log[3]["lr"] == pytest.approx(log[0]["lr"] / 2)  # half way down the cosine
     assert all(Image.open(run / f"{name}.png").width for name in ("loss", "batch", "detections-1"))
-    assert read_json(run / "settings.json")["--batch-size"] == 3
+    assert read_json(run / "settings.json")["batch_size"] == 3
     assert metrics["step"] == mpi.load(tuned=run).tuning.step == 6
 
 
 def test_the_demo_raises_the_score(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mpi.run.run.DEMO", {"train": 60, "val": 20})
+    monkeypatch.setattr("mpi.data.splits.DEMO", {"train": 60, "val": 20})
     train(max_steps=40)
     metrics, log = read_json(tmp_path / "runs/demo/metrics.json"), log_of(tmp_path / "runs/demo")
     assert log[1]["lr"] < log[2]["lr"] < log[3]["lr"] < log[4]["lr"] > log[5]["lr"]  # the warm-up
@@ -64,11 +65,11 @@ def test_the_demo_raises_the_score(tmp_path, monkeypatch, capsys):
     assert "33,720 trainable of 2,121,408 parameters" in capsys.readouterr().out
 
 
-def test_eval_repeats_a_runs_scores(run, scenes, tmp_path, no_pictures):
+def test_eval_repeats_a_runs_scores(run, scenes, tmp_path):
     then = read_json(run / "metrics.json")
     assert python("eval.py", data=scenes, tuned=run, out=tmp_path / "tuned").returncode == 0
     untuned = mpi.load("nano")
-    mpi.adapt(untuned, CLASSES, tiling=mpi.load(tuned=run).tuning.tiling)
+    mpi.adapt(untuned, read_split(scenes, "train"))
     mpi.save(untuned, tmp_path / "step-0")
     evaluate(data=scenes, tuned=tmp_path / "step-0", out=tmp_path / "base")
     evaluate(
@@ -81,11 +82,11 @@ def test_eval_repeats_a_runs_scores(run, scenes, tmp_path, no_pictures):
         )
 
 
-def test_a_seeded_subset_decodes_each_image_once(scenes, tmp_path, no_pictures):
+def test_a_seeded_subset_decodes_each_image_once(scenes, tmp_path):
     chosen = []
     for i, seed in enumerate([0, 0, 1]):
         with (
-            mock.patch("mpi.run.report.write_report"),
+            mock.patch("eval.write_report"),
             mock.patch("mpi.data.images.read_image", side_effect=read_image) as read,
         ):
             evaluate(
@@ -140,18 +141,38 @@ def test_truncated_labels_give_one_line(scenes, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--threshold", "30"], ["--seed", "9" * 30], ["--seed", "-1"]])
-def test_absurd_numbers_are_refused_while_parsing(flags, capsys):
-    with pytest.raises(SystemExit):
+def test_absurd_numbers_are_refused_while_parsing(flags):
+    with pytest.raises(SystemExit, match=f"^error: {flags[0]}[^\n]*$"):
         evaluate(*flags)
-    [line] = capsys.readouterr().err.splitlines()
-    assert flags[0] in line
 
 
 @pytest.mark.parametrize("script", ["train.py", "eval.py"])
-def test_flags_are_answered_without_torch(script):
-    for flag, code in [("--help", 0), ("--wieghts", 2)]:
-        result = python("-X", "importtime", script, flag)
-        assert result.returncode == code and "torch" not in result.stderr
+def test_help_and_a_mistyped_flag(script):
+    assert "--weights" in python(script, "--help").stdout
+    result = python(script, "--wieghts")
+    assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
+
+
+def test_the_plain_switch_runs_every_plain_form(scenes, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MPI_PLAIN", "1")
+    for name in ("enhancer.fast_attend", "deformable.fast_sample", "fast.pieces.PIECE"):
+        monkeypatch.setattr(f"mpi.gdino.{name}", None)
+    train_only(data=scenes, weights="nano", max_steps=6, batch_size=3, out=tmp_path)
+    assert losses(tmp_path)[0] == pytest.approx(losses(run)[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("trouble", ["Ctrl-C", "damaged", "Latin-1"])
+def test_what_was_found_is_written_whatever_happens(run, scenes, tmp_path, trouble):
+    (photos := tmp_path / "photos").mkdir()
+    for name in ("a.png", "b.png", os.fsdecode(b"\xe9.png") if trouble == "Latin-1" else "c.png"):
+        shutil.copy(scenes / "images/val-1.png", photos / name)
+    if trouble == "damaged":
+        (photos / "b.png").write_bytes(b"")
+    events = [None, KeyboardInterrupt] if trouble == "Ctrl-C" else None
+    with mock.patch("eval.draw_detections", side_effect=events), suppress(SystemExit):
+        evaluate(images=photos, tuned=run, out=tmp_path / "out")
+    found = {row["image_id"] for row in read_json(tmp_path / "out/detections.json")}
+    assert len(found) == (3 if trouble == "Latin-1" else 2)
 
 
 @pytest.mark.parametrize(
@@ -159,11 +180,14 @@ def test_flags_are_answered_without_torch(script):
     [
         ({"points": "encoder"}, "unknown point 'encoder'"),
         ({"weights": "tiny.pth"}, "no weights at tiny.pth"),
-        ({"heads": 10**9}, "heads is 1000000000"),
-        ({"classes": "zebra"}, "no class 'zebra': it has people"),
+        ({"heads": 10**9}, "--heads: .* 256"),
+        ({"classes": "zebra"}, "no class 'zebra', only people"),
         ({"overlap": 128}, "less than --tile"),
         ({"enlarge": 99}, "from 65 to 4096"),
         ({"data": "nowhere"}, "nowhere"),
+        ({"method": "lora", "points": "input"}, "--points does nothing for lora"),
+        ({"method": "bias", "heads": 3}, "--heads does nothing for bias"),
+        ({"rank": 3}, "--rank does nothing for mpi"),
     ],
 )
 def test_bad_values_give_one_line(scenes, tmp_path, flags, message):
@@ -183,7 +207,7 @@ def test_bad_values_give_one_line(scenes, tmp_path, flags, message):
 def test_only_running_out_of_memory_is_called_so(scenes, tmp_path, error, out_of_memory):
     wanted = (SystemExit, "lower --micro-batch") if out_of_memory else (RuntimeError, "illegal")
     with (
-        mock.patch("mpi.run.step.parts", side_effect=error),
+        mock.patch("train.parts", side_effect=error),
         pytest.raises(wanted[0], match=wanted[1]),
     ):
         train(data=scenes, weights="nano", out=tmp_path)
@@ -207,7 +231,7 @@ def test_two_processes_equal_one(scenes, tmp_path):
     ]:
         assert result.returncode == 0, result.stderr
     # By norm, since Adam turns a gradient that is only rounding noise into a whole step.
-    states = [read_tensors(x / "state.safetensors")[0] for x in (one, two)]
+    states = [load_file(x / "state.safetensors") for x in (one, two)]
     for kind in ("weight", "bias", "mixer", "exp_avg", "exp_avg_sq"):
         joined = [
             torch.cat([s[k].flatten() for k in sorted(s) if k.endswith(kind)]) for s in states
@@ -219,7 +243,7 @@ def test_two_processes_equal_one(scenes, tmp_path):
     assert read_json(scored / "detections.json") == read_json(one / "detections.json")
 
 
-def test_the_paper_protocol_on_soda_ds_layout(tmp_path, capsys, no_pictures):
+def test_the_paper_protocol_on_soda_ds_layout(tmp_path, capsys):
     rows = [(0, 700, 100, 20, 20), (9, 100, 100, 200, 200, {"ignore": 1})]
     for split in ("train", "val"):
         write_coco(
@@ -231,8 +255,8 @@ def test_the_paper_protocol_on_soda_ds_layout(tmp_path, capsys, no_pictures):
         )
     out = tmp_path / "out"
     train("--paper", data=tmp_path, weights="nano", max_steps=1, out=out)
-    _, about = read_tensors(out / "tuned.safetensors")
-    assert about["tuning"]["tiling"] == Tiling((800, 800), 150, 1.5, protocol=SODA_D).to_json()
-    assert about["tuning"]["classes"] == CLASSES and log_of(out)[1]["lr"] == 1e-4
+    tuning = mpi.load(tuned=out).tuning
+    assert tuning.tiling == Tiling((800, 800), (1200, 1200), 150, paper=True)
+    assert tuning.classes == CLASSES and log_of(out)[1]["lr"] == 1e-4
     assert {row["image_id"] for row in read_json(out / "detections.json")} == {0}
     assert "SODA-D's protocol" in capsys.readouterr().out

@@ -6,12 +6,13 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, evaluate, read_json, train, write_coco
+from helpers import ROOT, evaluate, labelled, read_json, train, write_coco
 
-from mpi.data.coco import HoldOut, read_coco
+from mpi.data.coco import read_coco
 from mpi.data.images import read_image
 from mpi.data.splits import read_split
 from mpi.errors import InputError
+from mpi.settings import TrainSettings
 
 VARIANTS = ROOT / "tests/reference/coco_variants"
 EXPECTED = read_json(VARIANTS / "variants.json")
@@ -46,10 +47,10 @@ def train_on_variant(name, out):
 @pytest.mark.parametrize(
     "name", [name for name in EXPECTED if EXPECTED[name]["outcome"] != "error"]
 )
-def test_variant_is_the_same_as_clean(name, clean_run, tmp_path, no_pictures):
+def test_variant_is_the_same_as_clean(name, clean_run, tmp_path):
     file = VARIANTS / name / "annotations.json"
-    clean = read_coco(VARIANTS / "clean/annotations.json", VARIANTS / "clean/images")
-    data = read_coco(file, VARIANTS / name / EXPECTED[name]["image_root"])
+    clean = labelled(VARIANTS / "clean/annotations.json", VARIANTS / "clean/images")
+    data = labelled(file, VARIANTS / name / EXPECTED[name]["image_root"])
     assert (data.classes, objects(data)) == (clean.classes, objects(clean))
     for photo, same in zip(data.photos, clean.photos, strict=True):
         assert np.array_equal(read_image(photo.path), read_image(same.path))
@@ -115,14 +116,14 @@ def test_without_a_validation_split_a_fifth_is_held_out_by_seed(file, images, tm
     (tmp_path / "notes.json").write_text('{"categories": []}')
 
     def ids(split, seed):
-        return [photo.id for photo in read_split(tmp_path, split, HoldOut(seed)).photos]
+        return [photo.id for photo in read_split(tmp_path, split, TrainSettings(seed=seed)).photos]
 
     assert sorted(ids("train", 0) + ids("val", 0)) == list(range(20))
     assert ids("val", 0) == ids("val", 0) != ids("val", 1)
     assert "4 of 20 images (held out)" in read_split(tmp_path, "val").notes[-1]
 
 
-def test_classes_are_matched_by_name(scenes, run, tmp_path, no_pictures):
+def test_classes_are_matched_by_name(scenes, run, tmp_path):
     coco = read_json(scenes / "val.json")
     coco["categories"] = [c | {"id": 9 - c["id"]} for c in reversed(coco["categories"])]
     coco["annotations"] = [a | {"category_id": 9 - a["category_id"]} for a in coco["annotations"]]
@@ -142,7 +143,7 @@ def test_bad_boxes_are_counted(tmp_path):
         (0, math.nan, 5, 9, 9),
         (0, 5, 5, math.inf, 9),
     ]
-    data = read_coco(write_coco(tmp_path / "a.json", [[BOX, *bad]]), tmp_path)
+    data = labelled(write_coco(tmp_path / "a.json", [[BOX, *bad]]))
     assert objects(data) == [("car", [10, 10, 30, 30])]
     assert [note.split(" as ")[1] for note in data.notes[1:]] == [
         "empty: 2",
@@ -155,7 +156,7 @@ def test_missing_images_are_named(tmp_path):
     file = write_coco(tmp_path / "a.json", [[BOX]] * 3)
     (tmp_path / "a-1.png").unlink()
     with pytest.raises(InputError, match="1 of 3 images are missing .* a-1.png"):
-        read_coco(file, tmp_path)
+        labelled(file)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -169,7 +170,7 @@ def test_encodings(tmp_path, encoding):
 def test_a_width_that_is_no_plain_number(tmp_path, width):
     file = write_coco(tmp_path / "a.json", [[BOX]])
     file.write_text(file.read_text().replace('"width": 128', f'"width": {json.dumps(width)}'))
-    assert read_coco(file, tmp_path).photos[0].size == (128, 128)
+    assert labelled(file).photos[0].size == (128, 128)
 
 
 @pytest.mark.parametrize("name", [None, " "])

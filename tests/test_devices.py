@@ -7,10 +7,10 @@ import torch
 from helpers import CLASSES, DEVICES, close, needs_gpu, read_json, selecting, train, wake
 
 import mpi
+from mpi import devices
 from mpi.data.images import normalise, read_image
+from mpi.devices import start  # the real one: conftest replaces devices.start
 from mpi.gdino.decoder import Denoising
-from mpi.system import devices
-from mpi.system.devices import start  # the real one: conftest replaces devices.start
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -45,7 +45,7 @@ def test_gpu_equals_cpu(nano):
 @needs_gpu
 @pytest.mark.parametrize("method", ["mpi", "full"])
 def test_a_run_on_the_gpu(scenes, run, tmp_path, method):
-    with mock.patch("mpi.system.devices.start", return_value=torch.device("cuda", 0)):
+    with mock.patch("mpi.devices.start", return_value=torch.device("cuda", 0)):
         train(data=scenes, weights="nano", method=method, max_steps=6, batch_size=3, out=tmp_path)
     ours, on_cpu = (read_json(folder / "metrics.json") for folder in (tmp_path, run))
     assert ours["zero_shot"]["mAP"] == pytest.approx(on_cpu["zero_shot"]["mAP"], abs=3)
@@ -76,7 +76,8 @@ def test_a_run_on_the_cpu_says_why(capsys, built, available, capability, why):
 
 
 def test_the_process_group_is_closed_at_exit(monkeypatch):
-    monkeypatch.setattr(devices, "WORLD", 2)
+    monkeypatch.setattr(devices, "WORLD", 1)  # so that it is put back
+    monkeypatch.setenv("WORLD_SIZE", "2")
     with mock.patch("torch.distributed.init_process_group"), mock.patch("atexit.register") as later:
         start()
     later.assert_called_once_with(torch.distributed.destroy_process_group)

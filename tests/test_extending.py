@@ -3,19 +3,27 @@
 import ast
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from unittest import mock
 
 import pytest
 import torch
-from helpers import CLASSES, ROOT, close, evaluate, read_json, train, train_only, wake
+from helpers import (
+    CLASSES,
+    ROOT,
+    close,
+    evaluate,
+    read_json,
+    stopped_after,
+    train,
+    train_only,
+    wake,
+)
 
 import mpi
+from mpi.files import read_tensors
 from mpi.methods.table import METHODS, Method
-from mpi.run.run import Run
-from mpi.system.files import read_tensors
 
 PAGE = (ROOT / "docs/change-the-code.md").read_text()
 PLUS, NAME, METHOD = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
@@ -39,12 +47,14 @@ def test_a_27th_point_is_trained_by_default(scenes, run, tmp_path):
     program = (
         "import sys, mpi, train\n"
         "flags = ['--data', sys.argv[1], *'--weights nano --max-steps 2 --out out'.split()]\n"
-        "train.main(flags, validate=False)\n"
+        "train.main(flags, scoring=False)\n"
         "print(len(mpi.load(tuned='out').mhp.points), len(mpi.load(tuned=sys.argv[2]).mhp.points))"
     )
     said = subprocess.check_output([sys.executable, "-c", program, scenes, run], cwd=tmp_path)
     assert said.split()[-2:] == [b"27", b"26"]
-    assert read_tensors(tmp_path / "out/state.safetensors")[0]["mhp.mixer/exp_avg"][26].all()
+    assert read_tensors(tmp_path / "out/state.safetensors", moments=True)["mhp.mixer/exp_avg"][
+        26
+    ].all()
 
 
 @pytest.mark.parametrize(
@@ -52,7 +62,7 @@ def test_a_27th_point_is_trained_by_default(scenes, run, tmp_path):
     [(mpi.POINTS[:-1], KeyError, mpi.POINTS[-1]), ((*mpi.POINTS, "more"), RuntimeError, "more")],
 )
 def test_half_a_point_is_an_error(scenes, tmp_path, monkeypatch, points, error, odd):
-    for module in ("mpi.mhp", "mpi.methods.tunable"):
+    for module in ("mpi.mhp", "mpi.detector"):
         monkeypatch.setattr(f"{module}.POINTS", points)
     monkeypatch.setitem(mpi.mhp.GROUPS, "all", points)
     monkeypatch.setitem(mpi.mhp.GROUPS, "image", set(points) - set(mpi.mhp.GROUPS["text"]))
@@ -66,15 +76,7 @@ def test_a_new_method_trains_saves_reloads_and_resumes(scenes, tmp_path, nano, m
     flags = {"data": scenes, "weights": "nano", "method": name, "max_steps": 3, "batch_size": 2}
     train_only(**flags, out=tmp_path / "whole")
 
-    def interrupt(run, steps):
-        if getattr(run, "step", 0):
-            signal.raise_signal(signal.SIGINT)
-        return 1
-
-    with (
-        mock.patch.object(Run, "warm_up", interrupt),
-        pytest.raises(SystemExit, match="after step 1"),
-    ):
+    with stopped_after(1):
         train_only(**flags, out=tmp_path / "stopped")
     train_only("--resume", out=tmp_path / "stopped")
 
@@ -84,7 +86,7 @@ def test_a_new_method_trains_saves_reloads_and_resumes(scenes, tmp_path, nano, m
     assert len(moved) == 2 * (6 * 6 + 6 * 4 + 1) and all("norm" in name for name in moved)
 
 
-def test_a_plain_loop_gives_a_file_that_eval_takes(scenes, run, tmp_path, monkeypatch, no_pictures):
+def test_a_plain_loop_gives_a_file_that_eval_takes(scenes, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(scenes, "my-export")
     exec(LOOP, {})
@@ -146,8 +148,12 @@ def test_imports_run_one_way():
 
 def test_the_data_imports_no_model():
     names = {name for file in (ROOT / "mpi/data").glob("*.py") for name in imports_of(file)}
-    others = {name for name in names if re.match(r"mpi\.(?!data|errors|system)", name)}
+    others = {name for name in names if re.match(r"mpi\.(?!data|errors|devices|settings)", name)}
     assert others == {"mpi.loss.Target"}
-    assert not any(name.startswith("mpi") for name in imports_of(ROOT / "mpi/loss/__init__.py"))
-    system = [name for file in (ROOT / "mpi/system").glob("*.py") for name in imports_of(file)]
-    assert not any(re.match(r"mpi\.(?!errors|system)", name) for name in system)
+
+
+def test_one_file_knows_of_torchrun_and_imports_stand_at_the_top():
+    source = {x: x.read_text() for x in [*ROOT.glob("*.py"), *(ROOT / "mpi").rglob("*.py")]}
+    knowing = [x.name for x, text in source.items() if re.search("RANK|WORLD|distributed", text)]
+    assert knowing == ["devices.py"]
+    assert not any(re.search(r"^ +(from \S+ )?import ", text, re.M) for text in source.values())

@@ -11,13 +11,12 @@ from reference.synthetic_weights import make_batch
 from torchvision.ops import box_convert
 
 import mpi
+from mpi.gdino.detections import class_scores, pick
 from mpi.loss import Target
 from mpi.loss.denoising import shake
 from mpi.loss.matching import match
 from mpi.loss.terms import loss_terms
-from mpi.results.boxes import pick
-from mpi.results.detection import class_scores
-from mpi.weights.released import released_name
+from mpi.weights.base import released_name
 
 FEATURES, BOXES = 1e-4, 2e-5
 PARAMETERS = {"t": 172_977_693, "b": 233_041_819, "l": 343_118_167}

@@ -11,10 +11,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mpi.data.coco import read_coco
-from mpi.results.boxes import Detections
-from mpi.results.coco import read_results
-from mpi.results.metrics import errors, score, table
-from mpi.run import report
+from mpi.gdino.detections import Detections
+from mpi.results.metrics import errors, score
+from mpi.results.rows import read_results
+from mpi.run.report import score_lines
 
 SODA = ROOT / "tests/reference/soda_eval"
 
@@ -28,7 +28,7 @@ def scored(folder, truth, found, **options):
         for label, *box, confidence in own
     ]
     (folder / "found.json").write_text(json.dumps(rows))
-    return score(data, list(read_results(folder / "found.json", data).values()))
+    return score(data, read_results(folder / "found.json", data, data.photos))
 
 
 def test_the_official_evaluator(tmp_path, capsys):
@@ -81,7 +81,7 @@ def test_no_cap_on_a_dense_scene(tmp_path):
 def test_no_detections_score_0_and_an_empty_band_has_no_score(tmp_path):
     metrics = scored(tmp_path, [[(0, 5, 5, 12, 12)], []], [[], []])
     assert [metrics[f"mAP_{band}"] for band in ("eS", "rS", "gS")] == [0, 0, None]
-    assert table({"run": metrics}).splitlines()[6].split() == ["mAP_gS", "400-1024", "n/a"]
+    assert ["mAP_gS", "400-1024", "n/a"] in map(str.split, score_lines({"run": metrics}))
 
 
 def test_a_detection_in_an_empty_image_counts_against(tmp_path):
@@ -99,9 +99,7 @@ def test_detections_in_a_region_are_not_held_against(tmp_path, region):
 def test_the_table_marks_what_got_worse(tmp_path):
     small, large = (0, 5, 5, 10, 10), (0, 50, 50, 90, 90)
     before, after = (scored(tmp_path, [[small, large]], [[(*box, 1)]]) for box in (large, small))
-    marked = [
-        line.split()[0] for line in table({"a": before, "b": after}).splitlines() if "worse" in line
-    ]
+    marked = [line.split()[0] for line in score_lines({"a": before, "b": after}) if "worse" in line]
     assert marked == ["mAP_large"]
 
 
@@ -117,20 +115,23 @@ def test_the_best_f1_by_hand(tmp_path):
 def test_any_name_keeps_the_columns_straight(tmp_path):
     names, boxes = ["a", "b" * 80, "车辆"], [(i, 20 * i, 5, 10, 10) for i in range(3)]
     metrics = scored(tmp_path, [boxes], [[(*box, 0.5) for box in boxes]], classes=names)
-    lines = table({"run": metrics}).splitlines()[-3:]
+    lines = score_lines({"run": metrics})[-3:]
     assert len({line.removesuffix(name) for line, name in zip(lines, names, strict=True)}) == 1
 
 
 def test_the_pictures_are_of_the_images_with_most_errors(tmp_path):
     boxes = [(0, 20 * i, 5, 10, 10) for i in range(3)]
     file = write_coco(tmp_path / "a.json", [boxes[:1], boxes[:2], [], boxes, boxes[:1]])
-    data = read_coco(file, tmp_path)
+    data = read_coco(file)
     first = Detections(torch.tensor([[0.0, 5, 10, 15]]), torch.ones(1), torch.zeros(1).long())
-    assert [errors(photo, first, 0.3) for photo in data.photos[1:4]] == [
+    assert [errors(photo, first) for photo in data.photos[1:4]] == [
         ([1], 0),
         ([], 1),
         ([1, 2], 0),
     ]
-    with mock.patch("mpi.run.report.draw_detections") as draw:
-        report.write_report(tmp_path, {"run": report.scored(data, [first] * 5, paper=False)})
+    with (
+        mock.patch("mpi.results.merging.Seen.objects", return_value=first),
+        mock.patch("mpi.run.report.draw_detections") as draw,
+    ):
+        evaluate(annotations=file, images=tmp_path, weights="nano", out=tmp_path / "out")
     assert [call.args[-1].id for call in draw.call_args_list] == [3, 1, 2]

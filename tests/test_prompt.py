@@ -66,5 +66,5 @@ def test_unusable_names_are_refused(nano, classes, message):
 def test_256_tokens_fit_and_257_do_not():
     classes = [a + b for a in "abcdefghijkl" for b in "abcdefg"]  # 84 of 3 tokens each
     assert len(tokenize(TOKENIZER, [*classes, "z"])[0]) == 256
-    with pytest.raises(InputError, match="257 tokens .* 'zz' is the first"):
+    with pytest.raises(InputError, match="256 tokens before 'zz' ends"):
         tokenize(TOKENIZER, [*classes, "zz"])

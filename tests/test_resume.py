@@ -9,21 +9,31 @@ import random
 import shutil
 import signal
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
-from helpers import as_flags, log_of, losses, read_json, train, train_only, write_coco
+from helpers import (
+    at_step,
+    log_of,
+    losses,
+    read_json,
+    stopped_after,
+    train,
+    train_only,
+    write_coco,
+)
+from safetensors.torch import load_file
 
 import mpi
+from mpi.data.batches import Batches
 from mpi.data.splits import read_split
 from mpi.methods.table import METHODS
 from mpi.run import run as runs
-from mpi.run.flags import train_flags
-from mpi.run.validation import Validation
-from mpi.system.files import new_folder, output_folder, read_tensors
-
-pytestmark = pytest.mark.usefixtures("no_pictures")
+from mpi.run.folder import with_folder
+from mpi.run.plan import Plan
+from mpi.settings import TrainSettings
 
 
 @pytest.fixture
@@ -38,22 +48,10 @@ def flags(scenes, tmp_path):
     }
 
 
-def at_step(step, event, count=1):
-    """Pass the loss of that step, and of the next few, through `event`."""
-    steps = range(step, step + count)
-    add_up = runs.Run.add_up
-
-    def wrapped(run, losses):
-        return add_up(run, list(map(event, losses)) if run.step in steps else losses)
-
-    return mock.patch.object(runs.Run, "add_up", wrapped)
-
-
 def outcome(out):
     log = [entry | {"seconds": 0} for entry in log_of(out)]
     last = {
-        name: hash(x.numpy().tobytes())
-        for name, x in read_tensors(out / "state.safetensors")[0].items()
+        name: hash(x.numpy().tobytes()) for name, x in load_file(out / "state.safetensors").items()
     }
     return (out / "tuned.safetensors").read_bytes(), last, log, read_json(out / "metrics.json")
 
@@ -70,12 +68,9 @@ def outcome(out):
 def test_3_and_3_steps_equal_6_bit_for_bit(flags, tmp_path, stop, method):
     flags |= {"method": method, "lr": 1e-3}
     train(**flags | {"out": tmp_path / "whole"})
-    with (
-        at_step(3, lambda loss: signal.raise_signal(stop) or loss),
-        pytest.raises(SystemExit, match="after step 3.*--resume"),
-    ):
+    with stopped_after(3, stop):
         train(**flags)
-    assert read_tensors(flags["out"] / "state.safetensors")[1]["step"] == 3
+    assert mpi.load(tuned=flags["out"] / "state.safetensors").tuning.step == 3
     train("--resume", **flags)
     assert outcome(flags["out"]) == outcome(tmp_path / "whole")
 
@@ -84,10 +79,7 @@ def test_a_resumed_run_needs_no_flags_and_no_default_changes_under_it(flags, tmp
     flags |= {"method": "mpi+lora", "heads": 2, "points": "text", "rank": 2, "seed": 3, "tile": 96}
     train(**flags | {"out": tmp_path / "whole"})
     monkeypatch.chdir(flags["data"].parent)
-    with (
-        at_step(3, lambda loss: signal.raise_signal(signal.SIGINT) or loss),
-        pytest.raises(SystemExit),
-    ):
+    with stopped_after(3):
         train(**flags | {"data": flags["data"].name})
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(METHODS, "mpi", METHODS["mpi"]._replace(rate=1e-6))
@@ -103,30 +95,35 @@ def test_a_run_resumes_on_data_that_has_moved(flags, run, tmp_path):
     assert outcome(flags["out"]) == outcome(run)
 
 
-def train_saving_every_step(flags, ready):
+def train_saving_every_step(flags, training):
     runs.SAVE_EVERY = 0
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
-    ready.set()
-    train("--resume", **flags)
+    with at_step(2, lambda norm: training.set() or norm):
+        train("--resume", **flags)
 
 
 def test_sigkill_at_20_random_moments(flags, tmp_path):
     flags |= {"max_steps": 100, "batch_size": 1, "heads": 1, "points": "decoder.5.image"}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mpi.run.run", "mpi.run.step", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["train", "torch._dynamo", "pytest"])
 
-    def attempt(seconds, **changed):
-        ready = context.Event()
-        process = context.Process(target=train_saving_every_step, args=(flags | changed, ready))
+    def start(**changed):
+        training = context.Event()
+        process = context.Process(target=train_saving_every_step, args=(flags | changed, training))
         process.start()
-        assert ready.wait(120)
-        time.sleep(seconds) if seconds else process.join()
-        process.kill(), process.join()
-        return process.exitcode
+        assert training.wait(120)
+        return process
 
-    assert {attempt(random.uniform(0.01, 0.6)) for _ in range(20)} <= {-signal.SIGKILL, 0}
-    assert attempt(0) == attempt(0, out=tmp_path / "whole") == 0
+    saved = []
+    for _ in range(20):
+        process = start()
+        time.sleep(random.uniform(0, 0.1))
+        process.kill(), process.join()
+        saved.append(mpi.load(tuned=flags["out"] / "state.safetensors").tuning.step)
+    assert saved == sorted(set(saved)) and saved[-1] < 99  # every kill came while it trained
+    for process in (start(), start(out=tmp_path / "whole")):
+        process.join()
     assert outcome(flags["out"]) == outcome(tmp_path / "whole")
 
 
@@ -138,10 +135,10 @@ def test_sigkill_at_20_random_moments(flags, tmp_path):
         ({"batch_size": 2}, "--batch-size was 3"),
         ({"seed": 1}, "--seed"),
         ({"tile": 96}, "--tile"),
-        ({"overlap": 8}, "the tiling was"),
+        ({"overlap": 8}, "--overlap"),
         ({"method": "full"}, "--method"),
-        ({"max_steps": 7}, "steps was 6"),
-        ({"epochs": 7}, "steps was 6"),
+        ({"max_steps": 7}, "--max-steps was 6"),
+        ({"epochs": 7}, "--epochs was 12"),
     ],
 )
 def test_other_settings_are_refused(flags, run, change, named):
@@ -173,7 +170,7 @@ def test_a_new_run_never_overwrites(flags, run, tmp_path, monkeypatch):
 @pytest.mark.parametrize("resume", [[], ["--resume"]])
 def test_a_folder_in_use_is_refused_even_while_it_is_empty(flags, resume):
     with (
-        output_folder(flags["out"], "mpi"),
+        with_folder(TrainSettings(out=flags["out"])),
         pytest.raises(SystemExit, match="another run is using"),
     ):
         train(*resume, **flags)
@@ -182,10 +179,10 @@ def test_a_folder_in_use_is_refused_even_while_it_is_empty(flags, resume):
 
 def test_runs_that_start_together_get_different_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "pathlib.Path.glob", lambda *_: []
-    )  # each looks before any has made its own
-    assert [new_folder("mpi").name for _ in range(3)] == ["mpi", "mpi-2", "mpi-3"]
+    with with_folder(TrainSettings()) as first:
+        late = [[], [first.out]]  # it looked before the first had made its folder
+        with mock.patch("pathlib.Path.glob", side_effect=late), with_folder(TrainSettings()) as s:
+            assert (first.out.name, s.out.name) == ("demo", "demo-2")
 
 
 def test_steps_that_are_not_finite_are_skipped_and_counted(flags, capsys):
@@ -194,7 +191,7 @@ def test_steps_that_are_not_finite_are_skipped_and_counted(flags, capsys):
     assert "4 step(s) were skipped" in capsys.readouterr().out
     *skipped, fifth, sixth = losses(flags["out"])
     assert skipped == [None] * 4 and math.isfinite(fifth + sixth)
-    assert read_tensors(flags["out"] / "state.safetensors")[0]["mhp.mixer/step"] == 2
+    assert load_file(flags["out"] / "state.safetensors")["mhp.mixer/step"] == 2
 
 
 def test_five_in_a_row_stop_the_run_and_leave_a_usable_file(flags, scenes):
@@ -213,20 +210,11 @@ def test_a_ruined_run_leaves_the_zero_shot_model(flags, lr, capsys):
 
 def test_a_stopped_run_holds_its_best_step_and_all_images_have_the_last_word(flags, capsys):
     flags |= {"max_steps": 8}
-    make = Validation.__init__
-
-    def every_other_step(validation, *args):
-        make(validation, *args)
-        validation.due = {0, 2, 4, 6, 8}
-
     with (
-        mock.patch.object(Validation, "__init__", every_other_step),
-        mock.patch.object(Validation, "check", side_effect=[10, 50, 40, 20, 30]),
+        mock.patch.object(Plan, "validates", lambda plan, step: step % 2 == 0),
+        mock.patch("train.validate", side_effect=[10, 50, 40, 20, 30]),
     ):
-        with (
-            at_step(5, lambda loss: signal.raise_signal(signal.SIGINT) or loss),
-            pytest.raises(SystemExit, match="after step 5.* holds step 2, chosen .* on val.json"),
-        ):
+        with stopped_after(5, said="holds step 2, chosen as the best"):
             train(**flags)
         train("--resume", out=flags["out"])
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
@@ -234,20 +222,83 @@ def test_a_stopped_run_holds_its_best_step_and_all_images_have_the_last_word(fla
     assert read_json(flags["out"] / "metrics.json")["step"] in (2, 8) and tuned >= max(others)
 
 
-def test_paper_keeps_the_last_step_and_does_not_warm_up(flags):
-    flags |= {"lr": 1e-4, "batch_size": 16, "max_steps": 20}
-    with runs.start(train_flags(as_flags("--paper", **flags))) as run:
-        assert (run.keep_best, run.warm_up(20)) == (False, 1)
+def plan_of(scenes, run, val, **flags):
+    model = mpi.load(tuned=run)
+    tiling = replace(model.tuning.tiling, paper=flags.get("paper", False))
+    batches = Batches(read_split(scenes, "train"), tiling, 8)
+    return Plan(TrainSettings(**flags), model, batches, val), tiling
+
+
+def test_paper_keeps_the_last_step_and_does_not_warm_up(flags, scenes, run, tmp_path):
+    plan, _ = plan_of(scenes, run, read_split(scenes, "val"), paper=True, lr=1e-4, max_steps=99)
+    assert plan.rate(1) == 1e-4
+    data = write_coco(tmp_path / "data/a.json", [[(0, 9, 9, 20, 20)]] * 2).parent
+    with mock.patch("train.validate", side_effect=[50, 10]):
+        train("--paper", data=data, weights="nano", max_steps=1, out=flags["out"])
+    assert mpi.load(tuned=flags["out"]).tuning.step == 1
 
 
 @pytest.mark.parametrize(("steps", "photos"), [(150, 60), (3000, 60), (40_000, 5000)])
 def test_the_checks_see_at_most_a_tenth_of_the_runs_work(run, scenes, steps, photos):
-    model, data = mpi.load(tuned=run), read_split(scenes, "val")
-    data.photos = data.photos[:1] * photos
-    plan = Validation(model, data, None, run, steps, 8 * steps)
-    tiles = len(model.tuning.tiling.windows(*data.photos[0].size))
-    checked = len(plan.due) * len(plan.subset.photos) * tiles
-    assert {0, steps} < plan.due and checked <= (1.5 * 8 * steps + 2 * photos * tiles) / 10
+    val = read_split(scenes, "val")
+    val.photos = val.photos[:1] * photos
+    plan, tiling = plan_of(scenes, run, val, max_steps=steps)
+    due, tiles = set(filter(plan.validates, range(steps + 1))), len(tiling.windows(224, 128))
+    checked = len(due) * len(plan.subset.photos) * tiles
+    assert {0, steps} < due and checked <= (1.5 * 8 * steps + 2 * photos * tiles) / 10
+
+
+def test_images_that_go_away_stop_the_run_until_they_are_back(flags, run, tmp_path):
+    data = shutil.copytree(flags["data"], tmp_path / "data")
+    with (
+        at_step(1, lambda norm: (data / "images").rename(data / "gone") and norm),
+        pytest.raises(SystemExit, match="No such file.* --resume"),
+    ):
+        train(**flags | {"data": data, "workers": 1})
+    (data / "gone").rename(data / "images")
+    train("--resume", out=flags["out"])
+    assert outcome(flags["out"]) == outcome(run)
+
+
+def test_a_run_needs_no_other_run(run, tmp_path):
+    first, flags = shutil.copytree(run, tmp_path / "first"), {"max_steps": 4, "batch_size": 2}
+    train(tuned=first, out=tmp_path / "whole", **flags)
+    with stopped_after(2):
+        train(tuned=first, out=tmp_path / "stopped", **flags)
+    shutil.rmtree(first)
+    train("--resume", out=tmp_path / "stopped")
+    assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
+
+
+def test_resuming_a_folder_with_no_checkpoint_starts_no_demo(tmp_path):
+    (tmp_path / "settings.json").write_text("mine")
+    with pytest.raises(SystemExit, match="has no state.safetensors to resume"):
+        train("--resume", out=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_check_that_scored_nothing_chooses_nothing(flags, tmp_path):
+    data = shutil.copytree(flags["data"], tmp_path / "data")
+    for path in data.glob("images/val*"):
+        path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(SystemExit, match="none of the 3 images can be decoded"):
+        train(**flags | {"data": data}, lr=3)
+    assert mpi.load(tuned=flags["out"]).tuning.step == 0
+
+
+def test_the_sign_of_a_finished_run_is_written_last(run):
+    times = {path.name: path.stat().st_mtime_ns for path in run.iterdir() if path.name != ".lock"}
+    assert times.pop("metrics.json") >= max(times.values())
+
+
+def test_a_second_ctrl_c_stops_a_check_at_once(flags):
+    def long_check(*args):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        raise AssertionError("it went on")
+
+    with mock.patch("train.validate", long_check), pytest.raises(SystemExit, match="interrupted"):
+        train(**flags)
 
 
 def test_a_tuned_file_is_trained_further_on_its_own_data(run, tmp_path):
@@ -256,7 +307,7 @@ def test_a_tuned_file_is_trained_further_on_its_own_data(run, tmp_path):
         read_json(tmp_path / "metrics.json")["before"]["mAP"]
         == read_json(run / "metrics.json")["mAP"]
     )
-    first, second = (read_tensors(x / "state.safetensors")[0]["mhp.mixer"] for x in (run, tmp_path))
+    first, second = (load_file(x / "state.safetensors")["mhp.mixer"] for x in (run, tmp_path))
     assert 0 < (first - second).abs().max() < 3e-3
     then = outcome(tmp_path)
     train("--resume", out=tmp_path)
@@ -286,7 +337,7 @@ def test_damaged_images_are_left_out_and_may_be_mended(flags, scenes, tmp_path, 
     assert all(name in said for name in names) and "3 of 8 images" in said and "1 of 3" in said
     assert {row["image_id"] for row in read_json(tmp_path / "whole/detections.json")} == {1, 3}
 
-    with at_step(1, lambda x: signal.raise_signal(signal.SIGINT) or x), pytest.raises(SystemExit):
+    with stopped_after(1):
         train(**flags)
     shutil.copytree(scenes, data, dirs_exist_ok=True)
     capsys.readouterr()
@@ -301,7 +352,7 @@ def test_a_full_disk(flags, run, monkeypatch):
         monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
         return loss
 
-    with at_step(3, fill), pytest.raises(SystemExit, match="step 3: .*No space"):
+    with at_step(3, fill), pytest.raises(SystemExit, match="No space.* --resume"):
         train(**flags)
     monkeypatch.setattr("os.fsync", lambda file: None)
     assert not list(flags["out"].glob("*.partial"))

@@ -27,7 +27,7 @@ def test_a_table_is_written_resumed_and_never_mixed(scenes, tmp_path, monkeypatc
     assert first["mAP"] != second["mAP"] and second.pop("seconds") > 0
     assert second == read_json(tmp_path / "eval/metrics.json")
 
-    with mock.patch.object(tables, "load", side_effect=AssertionError("nothing is left to do")):
+    with mock.patch("mpi.load", side_effect=AssertionError("nothing is left to do")):
         tables.main(as_flags("I", **flags))
     with pytest.raises(SystemExit, match="choose another --out"):
         tables.main(as_flags("I", **flags | {"max_steps": 3}))

@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, read_json, write_coco
+from helpers import ROOT, labelled, read_json, write_coco
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mpi.data.batches import Batches, Tile, choose_tiles, target_of
+from mpi.data.batches import Batches, choose_tiles, target_of
 from mpi.data.coco import read_coco
-from mpi.data.protocol import OURS, SODA_D
 from mpi.data.tiles import Tiling
+from mpi.settings import OURS, SODA_D
 
 EXPECTED = read_json(ROOT / "tests/reference/soda_eval/expected.json")
-PAPER = Tiling((800, 800), 150, 1.5, protocol=SODA_D)
-NANO = Tiling((128, 128), 32)
+PAPER = Tiling((800, 800), (1200, 1200), 150, paper=True)
+NANO = Tiling((128, 128), (128, 128), 32)
 
 
 @pytest.mark.parametrize(("size", "origins"), EXPECTED["tile_origins"]["sizes"].items())
@@ -33,9 +33,9 @@ def test_official_training_tiles(tmp_path):
     )
     tiles = choose_tiles(read_coco(file), PAPER, 0)
     for tile, theirs in zip(tiles, case["train"]["tiles_with_boxes"], strict=True):
-        labels, boxes = target_of(tile, SODA_D)
+        labels, boxes = target_of(*tile, False, SODA_D)
         kept = [box for box in theirs["boxes"] if not box["dropped"]]
-        assert list(tile.window[:2]) == theirs["origin"]
+        assert list(tile[1][:2]) == theirs["origin"]
         assert labels.tolist() == [box["category_id"] - 1 for box in kept]
         boxes[:, :2] -= boxes[:, 2:] / 2
         np.testing.assert_allclose(800 * boxes, [box["bbox"] for box in kept], atol=1e-3)
@@ -58,10 +58,10 @@ def test_targets_lie_on_their_objects(tmp_path_factory, width, height, enlarge, 
     image.paste("white", (x, y, x + w, y + h))
     image.save(folder / "a-0.png")
 
-    tiling = Tiling(tile, 32, enlarge)
-    [batch] = Batches(read_coco(file, folder), tiling, 99, seed).load(range(1), 1)
+    tiling = Tiling(tile, tuple(round(enlarge * side) for side in tile), 32)
+    [batch] = Batches(labelled(file), tiling, 99, seed).load(range(1), 1)
     assert any(len(target.labels) for target in batch.targets)
-    for pixels, target in zip(batch.pixels, batch.targets, strict=True):
+    for pixels, target in zip(batch.pixels.values(), batch.targets, strict=True):
         for cx, cy, w, h in (torch.tensor(tiling.shown * 2) * target.boxes).tolist():
             ys, xs = np.nonzero(pixels[..., 0] > 140)
             white = [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
@@ -76,28 +76,24 @@ def test_crowds_and_ignored_regions_are_not_taught_as_background(tmp_path, regio
     file = write_coco(
         tmp_path / "a.json", [[region, (0, 10, 10, 10, 10)]], classes=["car", "ignore"]
     )
-    batches = Batches(read_coco(file, tmp_path), NANO, 1, 0)
-    [tile] = batches.tiles
-    pixels = batches.pixels_of(tile)
-    assert len(target_of(tile, OURS).labels) == 1
+    batches = Batches(labelled(file), NANO, 1, 0)
+    [batch], [[(_, _, flipped)]] = batches.load(range(1)), batches.plan(range(1))
+    pixels = batch.pixels[0][:, :: -1 if flipped else 1]
+    assert len(batch.targets[0].labels) == 1
     assert tuple(pixels[40, 40]) == batches.tiling.protocol.blank
     assert tuple(pixels[15, 15]) == tuple(pixels[100, 100]) == (0, 90, 90)
 
 
 def test_an_epoch_shows_each_tile_once_and_moves_it_a_little(scenes):
     batches = Batches(read_coco(scenes / "train.json"), NANO, 3, 0)
-    batches.tiles = [
-        tile._replace(photo=replace(tile.photo, id=i)) for i, tile in enumerate(batches.tiles)
-    ]
+    batches.tiles = [(replace(x, id=i), window) for i, (x, window) in enumerate(batches.tiles)]
     n = batches.per_epoch
     epochs = [[tile for step in batches.plan(range(s, s + n)) for tile in step] for s in (0, n)]
-    orders = [[tile.photo.id for tile in epoch] for epoch in epochs]
-    assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]) == list(
-        range(len(batches.tiles))
-    )
-    moves = [tile.window.x - batches.tiles[tile.photo.id].window.x for tile in sum(epochs, [])]
+    first, second = ([photo.id for photo, _, _ in epoch] for epoch in epochs)
+    assert first != second and sorted(first) == sorted(second) == list(range(len(batches.tiles)))
+    moves = [window.x - batches.tiles[photo.id][1].x for photo, window, _ in sum(epochs, [])]
     assert 0 < max(map(abs, moves)) <= 16
-    assert all(0 <= tile.window.x <= 224 - tile.window.width for tile in sum(epochs, []))
+    assert all(0 <= window.x <= 224 - window.width for _, window, _ in sum(epochs, []))
 
 
 def test_each_pass_teaches_what_it_answers_for(tmp_path):
@@ -106,7 +102,7 @@ def test_each_pass_teaches_what_it_answers_for(tmp_path):
     file = write_coco(tmp_path / "a.json", [[(1, 70, 70, 100, 100), *specks]], (1200, 700), "ab")
     [photo] = read_coco(file).photos
     for window in NANO.windows(*photo.size):
-        labels = target_of(Tile(photo, window), OURS).labels.tolist()
+        labels = target_of(photo, window, False, OURS).labels.tolist()
         assert window.width == 128 or 0 not in labels
         if window[:4] == (
             0,

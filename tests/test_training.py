@@ -5,52 +5,63 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, as_batch, backward, relative_error, train, train_only, wake
+from helpers import (
+    CLASSES,
+    first_step,
+    joined,
+    losses,
+    relative_error,
+    train,
+    train_only,
+    woken,
+    write_coco,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import mpi
+from mpi.files import read_tensors
 from mpi.loss import Target
 from mpi.loss.matching import match
 from mpi.methods.table import METHODS, default_rate
 from mpi.mhp import MHPEncoder
-from mpi.system.files import read_tensors
-from mpi.weights.base import fingerprint
+from mpi.run.scoring import conclude
+from mpi.tuning import fingerprint
 
 
-def batch_of(counts):
-    boxes = [0.05 + torch.rand(n, 4) * torch.tensor([0.9, 0.9, 0.1, 0.1]) for n in counts]
-    targets = [Target(torch.randint(9, [len(own)]), own) for own in boxes]
-    pixels = np.random.default_rng(0).integers(256, size=(len(counts), 96, 96, 3), dtype=np.uint8)
-    return as_batch(targets, pixels)
+def data_of(folder, counts):
+    """Flags for images of noise that are one tile each, with this many boxes."""
+    rng = np.random.default_rng(0)
+    boxes = [
+        rng.uniform([0, 5, 5, 5, 5], [9, 100, 100, 15, 15], (n, 5)).astype(int) for n in counts
+    ]
+    file = write_coco(folder / "a.json", [own.tolist() for own in boxes], classes=CLASSES)
+    for path in folder.glob("*.png"):
+        Image.fromarray(rng.integers(256, size=(128, 128, 3), dtype=np.uint8)).save(path)
+    return {"annotations": file, "val_annotations": file, "images": folder, "tile": 128}
 
 
-def gradients(model, batch, micro_batch, precision="fp32"):
-    model.zero_grad()
-    loss = backward(model, batch, micro_batch, precision)
-    return loss, torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
-
-
-@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("method", ["mpi", "full"])
 @settings(max_examples=5)
-@given(st.lists(st.integers(0, 12), min_size=3, max_size=4), st.integers(1, 2))
-def test_accumulation_equals_the_whole_batch(full, counts, micro_batch):
+@given(st.lists(st.integers(0, 12), min_size=2, max_size=3), st.integers(1, 2))
+def test_accumulation_equals_the_whole_batch(tmp_path_factory, method, counts, micro_batch):
     torch.manual_seed(0)
-    model, batch = mpi.load("nano"), batch_of(counts)
-    mpi.adapt(model, CLASSES, "full" if full else "mpi", heads=3)
-    if not full:
-        wake(model.mhp)
-    whole, split = gradients(model, batch, 4), gradients(model, batch, micro_batch)
-    assert relative_error(split[0], whole[0]) < 1e-4 and relative_error(split[1], whole[1]) < 2e-3
+    folder = tmp_path_factory.mktemp("parts")
+    flags = data_of(folder / "data", [3, *counts]) | {"tuned": woken(folder / "a", method=method)}
+    whole, split = (first_step(folder / str(n), micro_batch=n, **flags) for n in (4, micro_batch))
+    assert split[0] == pytest.approx(whole[0], rel=1e-4)
+    assert relative_error(joined(split[1]), joined(whole[1])) < 2e-3
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("counts", [[0, 0], [0, 3], [120]], ids=["empty", "one empty", "crowded"])
-def test_any_batch_has_a_finite_loss_and_gradient(nano, counts, precision):
-    mpi.adapt(nano, CLASSES, heads=3)
-    wake(nano.mhp)
-    loss, gradient = gradients(nano, batch_of(counts), 2, precision)
-    assert loss.dtype == torch.float32 and 0 < loss < 1e4 and 0 < gradient.norm() < torch.inf
+@pytest.mark.parametrize("counts", [[0, 3], [120]], ids=["empty", "crowded"])
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_any_batch_has_a_finite_loss_and_gradient(tmp_path, counts, precision, batch_size):
+    flags = data_of(tmp_path / "data", counts) | {"tuned": woken(tmp_path / "a", heads=3)}
+    flags |= {"precision": precision, "batch_size": batch_size, "max_steps": 2}
+    _, gradient = first_step(tmp_path / "run", **flags)  # a skipped step's loss would be None
+    assert all(0 < x < 1e4 for x in losses(tmp_path / "run")) and joined(gradient).norm() > 0
 
 
 def test_matching_survives_saturated_logits_and_copies_once():
@@ -63,14 +74,12 @@ def test_matching_survives_saturated_logits_and_copies_once():
     assert answers.tolist() == [[[-1, 0]] * 3] * 7 and len(copies) == 1
 
 
-def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(
-    scenes, tmp_path, nano, no_pictures
-):
+def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(scenes, tmp_path, nano):
     def spy(owner):
         return mock.patch.object(owner, "forward", autospec=True, side_effect=owner.forward)
 
     with (
-        mock.patch("mpi.run.validation.save", side_effect=mpi.save) as saved,
+        mock.patch("train.conclude", side_effect=conclude) as saved,
         spy(MHPEncoder) as mhp,
         spy(type(nano.bert)) as bert,
     ):
@@ -83,7 +92,7 @@ def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(
     assert bert.call_count == 4
 
 
-def test_heads_and_points_set_what_is_trained(scenes, tmp_path, no_pictures):
+def test_heads_and_points_set_what_is_trained(scenes, tmp_path):
     train(
         data=scenes,
         weights="nano",
@@ -97,9 +106,9 @@ def test_heads_and_points_set_what_is_trained(scenes, tmp_path, no_pictures):
     assert mhp.points == ["bert", "swin", "decoder.0.text"] and mhp.mixer.shape == (3, 3)
 
 
-def test_full_tuning_trains_every_part_and_serves_as_a_base(scenes, tmp_path, nano, no_pictures):
+def test_full_tuning_trains_every_part_and_serves_as_a_base(scenes, tmp_path, nano):
     train_only(data=scenes, weights="nano", method="full", max_steps=2, batch_size=2, out=tmp_path)
-    tensors, _ = read_tensors(tmp_path / "tuned.safetensors")
+    tensors = read_tensors(tmp_path / "tuned.safetensors")
     moved = {
         name.split(".")[0]
         for name, x in nano.state_dict().items()

@@ -8,22 +8,22 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import ROOT, evaluate, read_json, train, train_only, write_coco
+from helpers import ROOT, evaluate, labelled, read_json, train, train_only, write_coco
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 import mpi
-from mpi.data.classes import in_words
-from mpi.data.coco import HoldOut, read_coco, upright
+from mpi.data.coco import read_coco
+from mpi.data.dataset import in_words
 from mpi.data.images import read_image
 from mpi.data.splits import hold_out, read_split, training_splits
 from mpi.errors import InputError
+from mpi.settings import TrainSettings
 
 SAMPLES = ROOT / "tests/reference/user_inputs"
 SHORT = {"weights": "nano", "max_steps": 2, "batch_size": 2}
 BOX = (0, 10, 10, 20, 20)
-pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 @pytest.mark.parametrize(
@@ -47,17 +47,19 @@ def test_a_rotation_written_as_text_turns_the_box(tmp_path):
 
 
 @given(st.floats(-720, 720), st.integers(1, 99), st.integers(1, 99))
-def test_a_turned_box_becomes_the_one_around_its_corners(degrees, w, h):
+def test_a_turned_box_becomes_the_one_around_its_corners(tmp_path_factory, degrees, w, h):
     turn = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
     corners = np.array([complex(x, y) * turn for x in (-w / 2, w / 2) for y in (-h / 2, h / 2)])
-    wanted = [corners.real.min(), corners.imag.min(), np.ptp(corners.real), np.ptp(corners.imag)]
-    assert upright(-w / 2, -h / 2, w, h, degrees) == pytest.approx(wanted, abs=1e-9)
+    wanted = [corners.real.min(), corners.imag.min(), corners.real.max(), corners.imag.max()]
+    box = (0, 200 - w / 2, 200 - h / 2, w, h, {"attributes": {"rotation": degrees}})
+    file = write_coco(tmp_path_factory.mktemp("turned") / "a.json", [[box]], (400, 400))
+    assert read_coco(file).photos[0].boxes[0] - 200 == pytest.approx(wanted, abs=1e-9)
 
 
 @pytest.mark.parametrize(
     ("sample", "said"),
     [
-        ("uncertain_flag", ["train/labeled_images", "ignore regions from `uncertain`: 2"]),
+        ("uncertain_flag", ["data/train\n", "ignore regions from `uncertain`: 2"]),
         ("narrow_16_bit", ["12         13  vehicle: vehicle"]),
         ("split_image_folders", ["images/train\n", "images/val\n"]),
         ("same_image_both_splits", ["2 of 10 images (held out)"]),
@@ -104,10 +106,10 @@ def test_a_folder_loses_only_what_cannot_be_read(tmp_path, capsys):
 def test_no_trained_file_is_held_out_when_an_export_is_reordered_or_grows(seed, count, more):
     data = read_coco(SAMPLES / "same_image_both_splits/data/all.json")
     photos = [replace(data.photos[0], name=f"{i}.png") for i in range(count + more)]
-    trained, held = hold_out(replace(data, photos=2 * photos[:count]), HoldOut(seed))
+    trained, held = hold_out(replace(data, photos=2 * photos[:count], seed=seed, cutoff=None))
     moved = [replace(photo, name=f"upload/{photo.name}") for photo in photos]
     random.Random(seed).shuffle(moved)
-    _, later = hold_out(replace(data, photos=moved), trained.held_out)
+    _, later = hold_out(replace(trained, photos=moved))
 
     def files(split):
         return {photo.name.removeprefix("upload/") for photo in split.photos}
@@ -118,7 +120,7 @@ def test_no_trained_file_is_held_out_when_an_export_is_reordered_or_grows(seed, 
 def test_eval_takes_the_held_out_files_from_the_tuned_file(tmp_path):
     file = write_coco(tmp_path / "data/a.json", [[BOX]] * 10)
     train_only(data=file.parent, seed=3, out=tmp_path / "run", **SHORT)
-    trained = {photo.id for photo in read_split(file.parent, "train", HoldOut(3)).photos}
+    trained = {photo.id for photo in read_split(file.parent, "train", TrainSettings(seed=3)).photos}
     coco = read_json(write_coco(file, [[BOX]] * 25))
     file.write_text(json.dumps(coco | {"images": coco["images"][::-1]}))
     evaluate(data=file.parent, tuned=tmp_path / "run", out=tmp_path / "out")
@@ -133,23 +135,24 @@ def two_splits(folder, val_box):
             folder / f"{split}.json"
         )
         Image.new("RGB", (128, 128), colour).save(folder / split / "a-0.png")
-    return folder / "train.json", folder / "train", folder / "val.json"
+    files = {"annotations": folder / "train.json", "val_annotations": folder / "val.json"}
+    return files | {"images": [folder / "train"]}
 
 
 def test_validation_boxes_are_never_scored_on_training_pictures_of_the_same_names(tmp_path):
     flags = two_splits(tmp_path, (0, 50, 50, 20, 20))
     with pytest.raises(InputError, match="--val-images"):
-        training_splits(*flags, None, HoldOut())
-    for found in [(*flags, tmp_path / "val"), (tmp_path, None, None, None)]:
-        _, val = training_splits(*found, HoldOut())
+        training_splits(TrainSettings(**flags))
+    for found in [flags | {"val_images": tmp_path / "val"}, {"data": tmp_path}]:
+        _, val = training_splits(TrainSettings(**found))
         assert val.photos[0].path.parent.name == "val" and "also trained" not in val.name
 
 
 def test_given_splits_that_share_files_are_reported(tmp_path):
     two_splits(tmp_path, BOX)
     shutil.copy(tmp_path / "train/a-0.png", tmp_path / "val")
-    _, val = training_splits(tmp_path, None, None, None, HoldOut())
-    assert "1 of 1 validation images are also trained on" in val.notes[-1]
+    _, val = training_splits(TrainSettings(data=tmp_path))
+    assert "1 of 1 validation images are also trained on" in val.name
 
 
 def test_a_split_with_a_missing_image_does_not_borrow_another_splits(tmp_path):
@@ -178,7 +181,7 @@ def test_other_keys_are_listed_beside_those_needed(tmp_path, old, new, message):
     file = write_coco(tmp_path / "a.json", [[BOX]])
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
-        read_coco(file, tmp_path)
+        labelled(file)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +226,12 @@ def test_classes_are_chosen_and_reworded_and_the_file_keeps_them(tmp_path, capsy
     assert (
         model.prompt().ids.tolist() == nano.prompt(["truck", "person", "traffic sign"]).ids.tolist()
     )
-    assert model.tuning.labels(["person", "Truck", "other vehicle", "traffic_sign"]) == [1, 0, 0, 2]
+    assert list(map(model.tuning.label, ["person", "Truck", "other vehicle", "traffic_sign"])) == [
+        1,
+        0,
+        0,
+        2,
+    ]
 
     def scores(**flags):
         evaluate(data=data, out=(out := tmp_path / str(len(flags))), **flags)

@@ -15,8 +15,8 @@ from reference.synthetic_weights import to_hub_layout
 
 import mpi
 from mpi.errors import InputError
-from mpi.system.files import read_tensors, write_tensors
-from mpi.weights.base import fingerprint
+from mpi.files import read_tensors, write_tensors
+from mpi.tuning import fingerprint
 from mpi.weights.sources import NANO, RELEASED, read_weights
 
 
@@ -111,7 +111,7 @@ def test_pickled_code_is_not_run(tmp_path, flag):
 
 @pytest.mark.parametrize("name", ["cut.safetensors", "cut.pth"])
 def test_a_truncated_file_is_named(tmp_path, name):
-    torch.save(read_tensors(NANO)[0], tmp_path / "whole.pth")
+    torch.save(read_tensors(NANO), tmp_path / "whole.pth")
     whole = tmp_path / "whole.pth" if name.endswith(".pth") else NANO
     (tmp_path / name).write_bytes(whole.read_bytes()[:1_000_000])
     with pytest.raises(InputError, match=f"^cannot read .*{name}[^\n]*$"):
@@ -122,22 +122,22 @@ def test_a_tuned_file_restores_its_setting(run):
     model = mpi.load(tuned=run)
     assert model.tuning.classes == CLASSES
     assert (model.tuning.base, model.tuning.tiling.tile) == ("nano", (64, 64))
-    tensors, about = read_tensors(run / "tuned.safetensors")
-    assert about["format"] == 3
+    tensors, about = read_weights(run / "tuned.safetensors")
+    assert about["format"] == 4
     assert sum(x.numel() for x in tensors.values()) == 33_720
     with pytest.raises(InputError, match="pass a tuned file as --tuned"):
         mpi.load(run)
 
 
 def test_other_base_weights_are_refused(run, tmp_path):
-    tensors, about = read_tensors(NANO)
+    tensors, about = read_weights(NANO)
     tensors["decoder.norm.bias"] = tensors["decoder.norm.bias"] + 0.01
     write_tensors(tmp_path / "other.safetensors", tensors, about)
     with pytest.raises(InputError, match="tuned on nano, and .*other.safetensors holds other"):
         mpi.load(tmp_path / "other.safetensors", run)
 
 
-def test_a_run_can_move_with_its_base(scenes, tmp_path, no_pictures):
+def test_a_run_can_move_with_its_base(scenes, tmp_path):
     (tmp_path / "here").mkdir()
     base = shutil.copy(NANO, tmp_path / "here")
     train(data=scenes, weights=base, max_steps=1, batch_size=1, out=tmp_path / "here/run")
@@ -146,7 +146,7 @@ def test_a_run_can_move_with_its_base(scenes, tmp_path, no_pictures):
 
 
 def test_a_newer_format_is_refused(run, tmp_path):
-    tensors, about = read_tensors(run / "tuned.safetensors")
+    tensors, about = read_weights(run / "tuned.safetensors")
     write_tensors(tmp_path / "tuned.safetensors", tensors, about | {"format": 99})
     with pytest.raises(InputError, match="format 99: upgrade"):
         mpi.load(tuned=tmp_path)
@@ -192,7 +192,7 @@ def test_saving_never_replaces_the_base(tmp_path):
 
 
 def changed(run, folder, **change):
-    tensors, about = read_tensors(run / "tuned.safetensors")
+    tensors, about = read_weights(run / "tuned.safetensors")
     if "tile" in change:
         change = {"tiling": about["tuning"]["tiling"] | change}
     about["tuning"] |= change
@@ -206,7 +206,7 @@ def changed(run, folder, **change):
         *({"heads": x} for x in ("many", 10**9, 0, 1.5)),
         *({"classes": x} for x in (None, "car", [1] * 9, ["a" * 10**6] * 9)),
         *({"tile": x} for x in ([1, 1], [64], ["64", "64"], [10**12] * 2)),
-        {"tile": [64, 64], "enlarge": float("nan")},
+        {"tile": [64, 64], "shown": [float("nan")] * 2},
         {"tiling": 3},
         {"rank": 10**9},
         {"seed": -1},
@@ -224,7 +224,7 @@ def test_metadata_of_the_wrong_type_or_size_names_the_file(run, tmp_path, change
     "change", [{"swin_depths": [10**9] * 4}, {"width": 10**9}, {"heads": 6}, {"window": "7"}]
 )
 def test_a_detector_of_absurd_sizes_names_the_file(tmp_path, change):
-    about = read_tensors(NANO)[1]
+    about = read_weights(NANO)[1]
     write_tensors(tmp_path / "a.safetensors", {}, about | {"config": about["config"] | change})
     with pytest.raises(InputError, match="^cannot read .*a.safetensors(?!.*tensor )"):
         mpi.load(tmp_path / "a.safetensors")

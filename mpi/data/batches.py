@@ -1,6 +1,5 @@
 """Training batches, cut from the photos as they are needed. Each follows from the seed and step."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,26 +8,21 @@ import numpy as np
 import torch
 from torchvision.ops import box_convert
 
-from mpi.data.coco import Dataset, Photo
-from mpi.data.images import Damaged, affordable, prefetch
-from mpi.data.protocol import Protocol
+from mpi.data.dataset import Dataset, Photo
+from mpi.data.images import Reader, affordable, prefetch
 from mpi.data.tiles import Tiling, Window
+from mpi.devices import share
 from mpi.errors import InputError
 from mpi.loss import Target
-from mpi.system.devices import RANK, WORLD
+from mpi.settings import Protocol
 
-
-class Tile(NamedTuple):
-    photo: Photo
-    window: Window
-    flipped: bool = False
+Tile = tuple[Photo, Window]
 
 
 class Batch(NamedTuple):
     targets: list[Target]  # of every tile, because the loss is per box of the whole batch
-    pixels: list[np.ndarray]  # of this process's tiles, which start at `first`
+    pixels: dict[int, np.ndarray]  # by place in the batch, for the tiles that were read here
     size: tuple[int, int]  # of each tile: height, width
-    first: int
     seed: int
 
 
@@ -58,18 +52,17 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
             if protocol.annotated_only:  # and keeps each tile that an object touches at all
                 seen = (sides > 0).all(-1) & (photo.labels >= 0)
             wanted = (seen & (sides.max(-1) >= [[window.least] for window in windows])).any(1)
-            tiles += [Tile(photo, windows[i]) for i in np.flatnonzero(wanted)]
-            empty += [Tile(photo, windows[i]) for i in np.flatnonzero(~seen.any(1))]
+            tiles += [(photo, windows[i]) for i in np.flatnonzero(wanted)]
+            empty += [(photo, windows[i]) for i in np.flatnonzero(~seen.any(1))]
     if not tiles:
         raise InputError(f"{data.name} has no box to train on")
     order = np.random.default_rng(seed).permutation(len(empty))
-    return tiles + [empty[i] for i in order[: math.ceil(protocol.empty_tiles * len(tiles))]]
+    return tiles + [empty[i] for i in order[: math.ceil(len(tiles) / 8)] if not tiling.paper]
 
 
-def target_of(tile: Tile, protocol: Protocol) -> Target:
-    photo, window = tile.photo, tile.window
+def target_of(photo: Photo, window: Window, flipped: bool, protocol: Protocol) -> Target:
     [cut], [taught] = clip_boxes(photo, [window])
-    if protocol.own_sizes:
+    if protocol.pyramid:
         # A large piece is no background, however much of its object lies outside. A speck is left
         # to a finer pass.
         sides = cut[:, 2:] - cut[:, :2]
@@ -77,17 +70,17 @@ def target_of(tile: Tile, protocol: Protocol) -> Target:
         taught &= sides.max(1) >= window.least
     corners = (cut[taught] - window[:2] * 2) / (window[2:4] * 2)
     boxes = box_convert(torch.from_numpy(corners), "xyxy", "cxcywh").float()
-    if tile.flipped:
+    if flipped:
         boxes[:, 0] = 1 - boxes[:, 0]
     return Target(torch.from_numpy(photo.labels[taught]), boxes)
 
 
 def moved(tile: Tile, direction: np.ndarray) -> Tile:
     """By up to half the overlap along each axis, but not out of the photo."""
-    window = tile.window
-    room = np.subtract(tile.photo.size, window[2:4]).clip(0)
+    photo, window = tile
+    room = np.subtract(photo.size, window[2:4]).clip(0)
     x, y = (window[:2] + 4 * window.margin * direction).round().clip(0, room).astype(int).tolist()
-    return tile._replace(window=window._replace(x=x, y=y))
+    return photo, window._replace(x=x, y=y)
 
 
 class Batches:
@@ -95,9 +88,9 @@ class Batches:
         self.tiles = choose_tiles(data, tiling, seed)
         self.data, self.tiling, self.batch_size, self.seed = data, tiling, batch_size, seed
         self.per_epoch = math.ceil(len(self.tiles) / batch_size)
-        self.damaged = Damaged()
+        self.reader = Reader(painting=tiling.protocol)
 
-    def plan(self, steps: range) -> Iterator[list[Tile]]:
+    def plan(self, steps: range) -> Iterator[list[tuple[Photo, Window, bool]]]:
         """Each step's tiles: shuffled every epoch, moved, and half of them mirrored."""
         for step in steps:
             epoch, index = divmod(step, self.per_epoch)
@@ -106,35 +99,19 @@ class Batches:
                 order, flips = rng.permutation(len(self.tiles)), rng.random(len(self.tiles)) < 0.5
                 moves = rng.uniform(-1, 1, (len(self.tiles), 2)) * self.tiling.protocol.moving_tiles
             chosen = order[index * self.batch_size :][: self.batch_size]
-            yield [moved(self.tiles[i], moves[i])._replace(flipped=flips[i]) for i in chosen]
-
-    def pixels_of(self, tile: Tile) -> np.ndarray | None:
-        if not (image := self.damaged.read(tile.photo.path)):
-            return None
-        pixels = self.tiling.crop(self.tiling.hide_ignored(image, tile.photo), tile.window)
-        return pixels[:, ::-1] if tile.flipped else pixels
+            yield [(*moved(self.tiles[i], moves[i]), flips[i]) for i in chosen]
 
     def load(self, steps: range, workers: int = 1) -> Iterator[Batch]:
         """A damaged image keeps its place in the plan, so mending it changes no other tile."""
 
-        def load_one(job: tuple[int, list[Tile]]) -> Batch:
-            step, tiles = job
-            first, last = (len(tiles) * rank // WORLD for rank in (RANK, RANK + 1))
-            own = {i: self.pixels_of(tiles[i]) for i in range(first, last)}
-            tiles = [tile for i, tile in enumerate(tiles) if own.get(i, "another's") is not None]
-            pixels = [x for x in own.values() if x is not None]
+        def load_one(job: tuple[int, list[tuple[Photo, Window, bool]]]) -> Batch:
+            (step, tiles), pixels = job, {}
+            for i, (photo, window, flipped) in share(list(enumerate(tiles))):
+                if image := self.reader.read(photo):
+                    pixels[i] = self.tiling.crop(image, window)[:, :: -1 if flipped else 1]
             seed = int(np.random.default_rng([self.seed, step, 1]).integers(2**32))
-            targets = [target_of(tile, self.tiling.protocol) for tile in tiles]
-            return Batch(targets, pixels, self.tiling.shown[::-1], first, seed)
+            targets = [target_of(*tile, self.tiling.protocol) for tile in tiles]
+            return Batch(targets, pixels, self.tiling.shown[::-1], seed)
 
-        workers = affordable(workers, [photo.size for photo in self.data.photos])
+        workers = affordable(workers, self.data.photos)
         return prefetch(load_one, zip(steps, self.plan(steps), strict=True), workers)
-
-
-def digest(data: Dataset, lengths: bool = False) -> str:
-    """Changes with the labels or a file's name. Before format 3 it had the files' lengths too."""
-    sha = hashlib.sha256()
-    for p in data.photos:
-        sha.update(repr((p.path.name, p.path.stat().st_size if lengths else 0)).encode())
-        sha.update(np.column_stack([p.boxes, p.labels, p.ignored]).tobytes())
-    return f"{len(data.photos)} images with digest {sha.hexdigest()[:12]}"

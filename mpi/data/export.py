@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from mpi.data.dataset import Dataset
+from mpi.data.images import image_size
 from mpi.errors import InputError
 
 SPLITS = {"train": "train(ing)?", "val": "val(id|idation)?", "test": "test(ing)?"}
 NOT_BOXES = re.compile("captions|keypoints|stuff|panoptic|image_info|_wo_ignore", re.IGNORECASE)
+GIVE_FILES = "use --annotations FILE --images DIR"
 
 
 def split_of(path: Path, export: Path) -> str:
@@ -35,33 +38,35 @@ def find_files(export: Path) -> dict[str, list[Path]]:
     return files if files["train"] else files | {"train": files[""], "": []}
 
 
-def image_folders(export: Path, file: Path) -> list[list[Path]]:
-    """Where the file's images may be, likeliest first: in a folder that is named for its split,
-    then in one that is named for none, then in any."""
-    splits = {x: split_of(x, export) for x in [export, *inside(export, "[!.]*/", depth=4)]}
-    likely = [[x for x in splits if splits[x] == split] for split in (split_of(file, export), "")]
-    return [*likely, list(splits)]
-
-
-def locate(names: list[str], choices: Sequence[Sequence[Path]]) -> list[Path]:
-    """The files, from the first group of folders in which one has a fair share of them."""
+def locate(data: Dataset, root: Path, search: bool) -> None:
+    """Give the photos their paths and sizes. Their folder is `root`, or with `search` below it: one
+    that is named for their split if that has a fair share of them, or else for none, or any."""
+    names = [photo.name for photo in data.photos]
     bare = [name.rpartition("/")[2] for name in names]  # a tool may put its own folders in a name
-    spellings = [names, bare] if names != bare and len(set(bare)) == len(set(names)) else [names]
-
-    def held(folder: Path, spelling: list[str]) -> int:
-        return sum(os.path.isfile(folder / name) for name in spelling[:: len(names) // 32 + 1])
-
-    ways = [[(held(x, s), x, s) for x in group] for group in choices for s in spellings]
-    most = max(count for group in ways for count, _, _ in group)
-    group = next(group for group in ways if any(2 * count >= most for count, _, _ in group))
-    count, folder, names = max(group, key=lambda way: way[0])
-    for also, other, _ in group:
-        if also == count > 0 and (other / names[0]).resolve() != (folder / names[0]).resolve():
-            raise InputError(
-                f"both {folder} and {other} hold images such as {names[0]}: "
-                "use --annotations FILE --images DIR"
-            )
+    spellings = [names, bare] if len(set(bare)) == len(set(names)) else [names]
+    ways = [
+        (sum(os.path.isfile(folder / name) for name in own[:: len(own) // 32 + 1]), folder, own)
+        for folder in [root, *inside(root, "[!.]*/", depth=4 * search)]
+        for own in spellings
+    ]
+    likely, most = {split_of(Path(data.name), root): 2, "": 1}, max(way[0] for way in ways)
+    merits = [
+        (2 * n >= most, likely.get(split_of(x, root)) or 0, y is names, n) for n, x, y in ways
+    ]
+    best = max(merits)
+    (_, folder, names), *rivals = (way for i, way in enumerate(ways) if merits[i] == best)
+    for count, other, _ in rivals:
+        if count and (other / names[0]).resolve() != (folder / names[0]).resolve():
+            raise InputError(f"both {folder} and {other} hold {names[0]}: {GIVE_FILES}")
     if missing := [name for name in names if not os.path.isfile(folder / name)]:
         some = ", ".join(missing[:5])
         raise InputError(f"{len(missing)} of {len(names)} images are missing from {folder}: {some}")
-    return [folder / name for name in names]
+
+    data.notes.insert(0, f"{data.name}: {len(names)} images in {folder}")
+    for photo, name in zip(data.photos, names, strict=True):
+        photo.path, stated = folder / name, photo.size
+        with suppress(InputError):  # it is named and left out where it is decoded
+            photo.size = image_size(photo.path)
+        if all(stated) and stated != photo.size:
+            sizes = "is {}x{}, but its annotations say {}x{}".format(*photo.size, *stated)
+            raise InputError(f"{photo.path} {sizes}")

@@ -7,17 +7,14 @@ A coarser pass answers only for objects that the pass before it may not have see
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
+from pydantic import NonNegativeInt
 
-from mpi.data.coco import Photo
-from mpi.data.protocol import FORMAT_1, OURS, PROTOCOLS, SODA_D, Protocol
 from mpi.errors import InputError
-from mpi.system.limits import check_fields
+from mpi.settings import OURS, SODA_D, Protocol, Side
 
 Size = tuple[int, int]  # width, height
 MIN_SIDE, MAX_SIDE = 65, 4096  # of the model's input
@@ -29,64 +26,39 @@ class Window(NamedTuple):
     y: int
     width: int
     height: int
-    shown: Size = (0, 0)  # what it is resized to
-    margin: float = 0  # a box this close to an edge may be a piece of something larger
-    least: float = 0  # a box with no side this long is left to the finer pass
-
-    def answers_for(self, boxes: Tensor, size: Size) -> Tensor:
-        """(N,): which of these boxes this window sees whole, and at a fitting scale."""
-        start, sides = torch.tensor([self.x, self.y]), boxes[:, 2:] - boxes[:, :2]
-        end = start + torch.tensor([self.width, self.height])
-        cut_before = (boxes[:, :2] < start + self.margin) & (start > 0)
-        cut_after = (boxes[:, 2:] > end - self.margin) & (end < torch.tensor(size))
-        whole = (~cut_before & ~cut_after & (sides > 0)).all(1)
-        return whole & (sides.amax(1) >= self.least)
+    shown: Size  # what it is resized to
+    margin: float  # a box this close to an edge may be a piece of something larger
+    least: float  # a box with no side this long is left to the finer pass
 
 
-def origins(length: int, side: int, stride: int) -> list[int]:
+def origins(length: int, side: int, overlap: int) -> list[int]:
     """The last tile moves back to end at the border."""
-    return [*range(0, length - side, stride), max(0, length - side)]
+    return [*range(0, length - side, max(1, side - overlap)), max(0, length - side)]
 
 
 def evenly(length: int, side: int, overlap: int) -> int:
     """The shortest side that covers `length` in as few tiles as `side` does."""
-    tiles = len(origins(length, side, side - overlap))
+    tiles = len(origins(length, side, overlap))
     return math.ceil((length + (tiles - 1) * overlap) / tiles)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    tile: Size  # in the photo's pixels
-    overlap: int
-    enlarge: float = 1.0
-    coarse: bool = True  # whether there are passes for large objects
+    tile: tuple[Side, Side]  # of the finest pass, in the photo's pixels
+    shown: Size  # the model's input
+    overlap: NonNegativeInt
     free: bool = False  # `tile` is then only a limit, and each photo gets inputs of its own shape
-    protocol: Protocol = OURS
+    paper: bool = False
 
     def __post_init__(self) -> None:
-        check_fields(self)
-        if not 0 <= self.overlap < min(self.tile):
+        if self.overlap >= min(self.tile):
             raise InputError(f"--overlap {self.overlap} must be less than --tile {min(self.tile)}")
-        if wrong := [side for side in self.shown if not MIN_SIDE <= side <= MAX_SIDE]:
-            limits = f"from {MIN_SIDE} to {MAX_SIDE}"
-            raise InputError(f"--tile times --enlarge is {wrong[0]} px: it must be {limits}")
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"tile": list(self.tile), "protocol": self.protocol.name}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Tiling":
-        if "paper" in stored:  # format 1
-            tile, protocol = (stored["tile"],) * 2, SODA_D if stored["paper"] else FORMAT_1
-            return cls(tile, stored["overlap"], stored["enlarge"], protocol=protocol)
-        (width, height), protocol = stored["tile"], PROTOCOLS[stored["protocol"]]
-        stored = stored | {"tile": (width, height), "protocol": protocol}
-        return cls(**stored)
+        if not MIN_SIDE <= min(self.shown) <= max(self.shown) <= MAX_SIDE:
+            raise InputError(f"--tile times --enlarge must be from {MIN_SIDE} to {MAX_SIDE} px")
 
     @property
-    def shown(self) -> Size:
-        """The model's input."""
-        return round(self.tile[0] * self.enlarge), round(self.tile[1] * self.enlarge)
+    def protocol(self) -> Protocol:
+        return SODA_D if self.paper else OURS
 
     def windows(self, width: int, height: int) -> list[Window]:
         """Pass after pass, finest first."""
@@ -94,29 +66,23 @@ class Tiling:
         windows, first, least = [], w, 0.0
         while True:
             overlap, holds_all = self.overlap * w // first, w >= width and h >= height
-            last = holds_all or not (self.coarse and self.protocol.whole_objects)
-            window = Window(0, 0, w, h, self.shown, max(1, overlap / 8), least)
+            across, down, shown = w, h, self.shown
             if self.free:  # the whole photo is resized as in mmdetection
                 fill = min(self.tile[0] / max(width, height), self.tile[1] / min(width, height))
-                sides = evenly(width, w, overlap), evenly(height, h, overlap)
                 scale = fill if holds_all else first / w
-                across, down = (max(MIN_SIDE, int(side * scale)) for side in sides)
-                window = window._replace(width=sides[0], height=sides[1], shown=(across, down))
-            windows += self.spread(window, width, height, overlap)
-            if last:
+                across, down = evenly(width, w, overlap), evenly(height, h, overlap)
+                shown = max(MIN_SIDE, int(across * scale)), max(MIN_SIDE, int(down * scale))
+            xs, ys = origins(width, across, overlap), origins(height, down, overlap)
+            if len(xs) * len(ys) > MAX_REPEATS * math.ceil(width / w) * math.ceil(height / h):
+                count = f"{len(xs) * len(ys):,} tiles of a {width}x{height} image"
+                raise InputError(f"--overlap {self.overlap} makes {count}: lower it")
+            margin = max(1, overlap / 8)
+            windows += [Window(x, y, across, down, shown, margin, least) for x in xs for y in ys]
+            if holds_all or not self.protocol.pyramid:
                 return windows
             # Within its margins, this pass sees every object up to 3/4 of the overlap whole.
-            growth = min(self.protocol.growth, max(width / w, height / h))
+            growth = min(2, max(width / w, height / h))
             w, h, least = round(w * growth), round(h * growth), overlap * 2 / 3
-
-    def spread(self, window: Window, width: int, height: int, overlap: int) -> list[Window]:
-        xs = origins(width, window.width, max(1, window.width - overlap))
-        ys = origins(height, window.height, max(1, window.height - overlap))
-        needed = math.ceil(width / window.width) * math.ceil(height / window.height)
-        if len(xs) * len(ys) > MAX_REPEATS * needed:
-            count = f"{len(xs) * len(ys):,} tiles of a {width}x{height} image"
-            raise InputError(f"--overlap {self.overlap} makes {count}: lower it")
-        return [window._replace(x=x, y=y) for x in xs for y in ys]
 
     def crop(self, image: Image.Image, window: Window) -> np.ndarray:
         """(height, width, 3) as shown, padded on the right and below where the image ends."""
@@ -127,17 +93,3 @@ class Tiling:
         tile = Image.new("RGB", window.shown, self.protocol.blank)
         tile.paste(part.resize(size, Image.Resampling.BILINEAR))
         return np.asarray(tile)
-
-    def hide_ignored(self, image: Image.Image, photo: Photo) -> Image.Image:
-        """Paint over what must not be taught as background, sparing the objects within it."""
-        hidden = photo.ignored if self.protocol.crowds else photo.labels < 0
-        if not hidden.any():
-            return image
-        boxes = np.hstack([np.floor(photo.boxes[:, :2]), np.ceil(photo.boxes[:, 2:])])
-        boxes = boxes.clip(0, image.size * 2).astype(int)
-        spared = [(image.crop(box), box) for box in boxes[~hidden].tolist()]
-        for box in boxes[hidden].tolist():
-            image.paste(self.protocol.blank, box)
-        for pixels, box in spared:
-            image.paste(pixels, box)
-        return image

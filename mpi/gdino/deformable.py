@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpi.gdino.config import Config
+from mpi.gdino.fast import plain
 from mpi.gdino.fast.sampling import fast_sample
 from mpi.gdino.grid import Grid
 
@@ -48,5 +49,5 @@ class DeformableAttention(nn.Module):
             offsets = offsets * (box / (2 * self.points))
 
         weights = self.weights(query).float().unflatten(2, (self.heads, -1)).softmax(3).view(shape)
-        value, centres = self.value(image), reference[..., :2]
-        return self.out(fast_sample(value, grid, centres, offsets, weights))  # equals sample(...)
+        read = sample if plain() else fast_sample  # they are equal
+        return self.out(read(self.value(image), grid, reference[..., :2], offsets, weights))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from mpi.gdino.config import Config
 from mpi.gdino.deformable import DeformableAttention
+from mpi.gdino.fast import plain
 from mpi.gdino.fast.fusion import fast_attend
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import Attention, FeedForward, Insertions, sinusoid
@@ -43,7 +44,8 @@ class Fusion(nn.Module):
 
     def forward(self, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
         image, text = self.image_norm(image), self.text_norm(text)  # the residuals start from these
-        from_text, from_image = fast_attend(self, image, text)  # equals self.attend(image, text)
+        attend = Fusion.attend if plain() else fast_attend  # they are equal
+        from_text, from_image = attend(self, image, text)
         return image + from_text, text + from_image
 
 

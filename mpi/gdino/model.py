@@ -81,10 +81,10 @@ class GroundingDINO(nn.Module):
             image, text = layer(image, text, where, grid, prompt, p)
 
         # The Q places that are most like a word each propose a box, and start a query.
-        proposal_logits, proposal_boxes = self.selection(image, text, grid)
-        Q = proposal_boxes.shape[1]
+        proposals: tuple[Tensor, Tensor] = self.selection(image, text, grid)  # logits and boxes
+        boxes, mask = proposals[1].detach(), None
+        Q = boxes.shape[1]
         query = self.query_embed.weight[:Q].expand(B, -1, -1)  # the r-th best box gets query r
-        boxes, mask = proposal_boxes.detach(), None
         if denoising is not None:
             query = torch.cat([query, denoising.queries(self.label_embed)], dim=1)
             boxes = torch.cat([boxes, denoising.boxes], dim=1)
@@ -94,9 +94,7 @@ class GroundingDINO(nn.Module):
         logits, boxes = self.decoder(query, boxes, mask, image, text, grid, p)
         logits, denoised_logits = logits.tensor_split([Q], dim=2)
         boxes, denoised_boxes = boxes.tensor_split([Q], dim=2)
-        return Output(
-            logits, boxes, proposal_logits, proposal_boxes, denoised_logits, denoised_boxes
-        )
+        return Output(logits, boxes, *proposals, denoised_logits, denoised_boxes)
 
     @property
     def device(self) -> torch.device:

@@ -22,12 +22,6 @@ class Prompt(NamedTuple):
     class_tokens: Tensor  # (C, T): 1 on the tokens that spell each class
 
 
-def listed(classes: Sequence[str]) -> list[str]:
-    if isinstance(classes, str) or not classes:
-        raise InputError('give the classes as a list of names, such as ["car", "road sign"]')
-    return list(classes)
-
-
 def spell(tokenizer: BertTokenizer, name: str) -> tuple[str, ...]:
     text = name.replace("_", " ").lower()
     if "[UNK]" in tokenizer.tokenize(text):  # in ASCII, names in an unknown script stay distinct
@@ -40,7 +34,7 @@ def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
     tokens, owners = ["[CLS]"], [-1]
     spelled: dict[tuple[str, ...], str] = {}
     # As in pretraining, a remark in brackets is left out, unless the name needs it.
-    short = [spell(tokenizer, re.sub(r"\(.*?\)", "", name)) for name in listed(classes)]
+    short = [spell(tokenizer, re.sub(r"\(.*?\)", "", name)) for name in classes]
     counts = Counter(short)
     for label, (name, words) in enumerate(zip(classes, short, strict=True)):
         words = words if words and counts[words] == 1 else spell(tokenizer, name)
@@ -55,10 +49,7 @@ def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
     tokens, owners = [*tokens, "[SEP]"], [*owners, -1]
     if len(tokens) > MAX_TOKENS:
         first = next(classes[i] for i in owners[MAX_TOKENS - 2 :] if i >= 0)  # 2 for ". [SEP]"
-        raise InputError(
-            f"the class names make {len(tokens)} tokens and the limit is {MAX_TOKENS}: "
-            f"{first!r} is the first that does not fit"
-        )
+        raise InputError(f"the classes fill the prompt's {MAX_TOKENS} tokens before {first!r} ends")
 
     ends_block = torch.tensor([token in ("[CLS]", "[SEP]", ".", "?") for token in tokens]).long()
     block = ends_block.cumsum(0) - ends_block

@@ -3,13 +3,17 @@
 CoOp, VPT and adapters are the paper's baselines. The per-level bias and LoRA are our additions.
 """
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 
-from mpi.mhp import GROUPS
+from mpi.mhp import GROUPS, POINTS, MHPEncoder
 
 
 class CoOp(nn.Module):
@@ -78,10 +82,8 @@ class Bias(nn.Module):
 
     def forward(self, text_tokens: int, *image_tokens: int) -> dict[str, Tensor]:
         level = torch.repeat_interleave(torch.tensor(image_tokens)).to(self.vectors[0].device)
-        pairs = zip(self.points, self.vectors, strict=True)
-        return {
-            point: F.embedding(level, x) if point in GROUPS["image"] else x for point, x in pairs
-        }
+        p = dict(zip(self.points, self.vectors, strict=True))
+        return p | {point: F.embedding(level, p[point]) for point in p if point in GROUPS["image"]}
 
 
 def add_coop(model: Any) -> None:
@@ -89,9 +91,8 @@ def add_coop(model: Any) -> None:
 
 
 def add_vpt(model: Any) -> None:
-    for stage in model.swin.stages:
-        for block in stage:
-            block.attn = VPT(block.attn)
+    for block in chain(*model.swin.stages):
+        block.attn = VPT(block.attn)
 
 
 def add_adapters(model: Any) -> None:
@@ -104,3 +105,58 @@ def add_bias(model: Any) -> None:
     """It takes the MHP encoder's place."""
     c = model.config
     model.mhp = Bias(model.tuning.points, len(model.prompt().ids), len(c.strides), c.width)
+
+
+class LoRA(nn.Module):
+    """W + B A. B starts at zero, so step 0 is the zero-shot model."""
+
+    def __init__(self, W: Tensor, rank: int) -> None:
+        super().__init__()
+        outputs, inputs = W.shape
+        self.A = nn.Parameter(torch.randn(rank, inputs, device=W.device) / inputs**0.5)
+        self.B = nn.Parameter(W.new_zeros(outputs, rank))
+
+    def forward(self, W: Tensor) -> Tensor:
+        return W + self.B @ self.A
+
+
+class HashedLoRA(nn.Module):
+    """LoRA in which each entry of A and B is read from a random place in one shared pool.
+
+    Only the pool is trained, so a higher rank or another layer costs no parameters.
+    """
+
+    def __init__(self, W: Tensor, rank: int, pool: Tensor, rng: np.random.RandomState) -> None:
+        super().__init__()
+        outputs, inputs = W.flatten(1).shape
+        self.pool, self.rank = pool, rank
+        self.start = nn.Buffer(W.new_tensor(rng.randn(inputs, rank) / inputs**0.5))
+        places = rng.randint(len(pool), size=(inputs + outputs) * rank)
+        self.places = nn.Buffer(torch.tensor(places, device=W.device))
+
+    def forward(self, W: Tensor) -> Tensor:
+        rows = self.pool.index_select(0, self.places).view(-1, self.rank)
+        A, B = (self.start + rows[: -len(W)]).T, rows[-len(W) :]
+        return W + (B @ A).view_as(W) / self.rank**0.5
+
+
+def matrices(model: nn.Module, *parts: str) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Each frozen weight matrix or kernel in these parts, with its layer and its name there."""
+    for name, W in sorted(model.named_parameters()):
+        layer, _, weight = name.rpartition(".")
+        if layer.startswith(parts) and "weight" in weight and W.dim() > 1 and not W.requires_grad:
+            yield model.get_submodule(layer), weight, W
+
+
+def add_lora(model: Any) -> None:
+    for layer, weight, W in matrices(model, "enhancer", "decoder.layers"):
+        register_parametrization(layer, weight, LoRA(W, model.tuning.rank))
+
+
+def add_hashed_lora(model: Any) -> None:
+    paper = MHPEncoder(12, POINTS[:26], model.config.width)  # a 27th point must not change the pool
+    budget = sum(x.numel() for x in paper.parameters())
+    model.pool = pool = nn.Parameter(torch.zeros(budget, device=model.device))
+    rng = np.random.RandomState(0)  # NumPy never changes this stream, so files hold only the pool
+    for layer, weight, W in matrices(model, "swin", "neck", "enhancer", "selection", "decoder"):
+        register_parametrization(layer, weight, HashedLoRA(W, model.tuning.rank, pool, rng))

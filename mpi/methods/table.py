@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpi.errors import InputError
-from mpi.methods.baselines import add_adapters, add_bias, add_coop, add_vpt
-from mpi.methods.lora import add_hashed_lora, add_lora
-from mpi.mhp import MHPEncoder
+from mpi.methods import baselines
+from mpi.mhp import add_mpi
 
 SHORT, LONG = 150, 43_000  # steps: the demo's, and about those of the paper's 12 epochs of SODA-D
 
@@ -19,24 +18,21 @@ class Method(NamedTuple):
     wide_rate: float | None = None  # for the released models, in place of a guess from `rate`
 
 
-def add_mpi(model: Any) -> None:
-    model.mhp = MHPEncoder(model.tuning.heads, model.tuning.points, model.config.width)
-
-
 # Table I's counts show that prompt tuning trains these too.
 HEADS = r"^selection\.head|^decoder\.heads|^label_embed"
 METHODS = {
     "mpi": Method(2e-2, add_mpi),
-    "bias": Method(8e-2, add_bias),
-    "coop": Method(5e-3, add_coop, unfreeze=HEADS),
-    "coop-dec": Method(1.25e-3, add_coop, unfreeze=f"{HEADS}|^decoder"),
-    "vpt": Method(5e-3, add_vpt, unfreeze=HEADS),
-    "vpt-dec": Method(1.25e-3, add_vpt, unfreeze=f"{HEADS}|^decoder"),
-    "adapter": Method(2e-2, add_adapters),
-    "lora": Method(2e-2, add_lora),
-    "hashed-lora": Method(2e-2, add_hashed_lora),
+    "bias": Method(8e-2, baselines.add_bias),
+    "coop": Method(5e-3, baselines.add_coop, unfreeze=HEADS),
+    "coop-dec": Method(1.25e-3, baselines.add_coop, unfreeze=f"{HEADS}|^decoder"),
+    "vpt": Method(5e-3, baselines.add_vpt, unfreeze=HEADS),
+    "vpt-dec": Method(1.25e-3, baselines.add_vpt, unfreeze=f"{HEADS}|^decoder"),
+    "adapter": Method(2e-2, baselines.add_adapters),
+    "lora": Method(2e-2, baselines.add_lora),
+    "hashed-lora": Method(2e-2, baselines.add_hashed_lora),
     "full": Method(1.25e-3, unfreeze=".", wide_rate=1e-4),  # the paper's: more could wreck BERT
 }
+ONLY_FOR = {"heads": "mpi", "points": "mpi|bias", "rank": "lora"}  # the methods that a flag serves
 
 
 def method_name(text: str) -> str:

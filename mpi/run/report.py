@@ -1,128 +1,91 @@
 """What a run tells its user: what it will train on, and then scores, result files and pictures."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from PIL.Image import Image
-from tqdm import tqdm
 
 from mpi.data.batches import Batches
-from mpi.data.classes import words_of
-from mpi.data.coco import Dataset, Photo
-from mpi.data.geometry import describe, object_sides
-from mpi.data.images import Damaged, affordable, prefetch, read_image
-from mpi.data.protocol import Protocol, protocol_for
-from mpi.errors import NotFinite, printable
+from mpi.data.geometry import describe
+from mpi.data.images import read_image
+from mpi.detector import Detector
+from mpi.devices import once, say
+from mpi.files import write_json
 from mpi.gdino.prompt import tokenize
-from mpi.methods.tiling import tiling_for
-from mpi.methods.tunable import Tunable
-from mpi.results.boxes import Detections
-from mpi.results.coco import write_results
-from mpi.results.detection import find_pairs
-from mpi.results.metrics import errors, score, table
-from mpi.results.pictures import draw_detections
-from mpi.run.flags import Flags
-from mpi.system import devices
-from mpi.system.files import write_json
-from mpi.weights.tuned import read_tuned
-
-EXAMPLES = 3
+from mpi.results.metrics import BANDS, COLUMNS, Scored, errors
+from mpi.results.pictures import draw_batch, draw_detections
+from mpi.results.rows import write_results
+from mpi.settings import Settings, TrainSettings
+from mpi.weights.tuned import read_header, tuned_file
 
 
-def introduce(model: Tunable, batches: Batches, out: Path) -> None:
+@once
+def introduce(model: Detector, batches: Batches, s: TrainSettings) -> None:
     data = batches.data
-    ids, _, _, class_tokens = tokenize(model.tokenizer, list(words_of(data).values()))
-    labels = np.concatenate([photo.labels[~photo.ignored] for photo in data.photos])
-    sides = np.sqrt(object_sides(data).prod(1))
-    devices.say("   boxes  median px  class: its words in the prompt")
+    ids, _, _, class_tokens = tokenize(model.tokenizer, model.tuning.words)
+    labels, sides = data.objects()
+    say("   boxes  median px  class: its words in the prompt")
     for label, name in enumerate(data.classes):
-        own, words = sides[labels == label], model.tokenizer.decode(ids[class_tokens[label] > 0])
+        own = np.sqrt(sides[labels == label].prod(1))
         median = f"{np.median(own):.0f}" if len(own) else "n/a"
-        devices.say(f"{len(own):>8}{median:>11}  {printable(name)}: {words}")
+        words = model.tokenizer.decode(ids[class_tokens[label] > 0])
+        say(f"{len(own):>8}{median:>11}  {name}: {words}")
 
     trainable = sum(x.numel() for x in model.trained().values())
-    total = sum(x.numel() for x in model.parameters())
-    devices.say(describe(batches.tiling, data))
-    devices.say(f"{trainable:,} trainable of {total:,} parameters")
-    devices.say(
-        f"{len(batches.tiles)} tiles from {len(data.photos)} images; {model.device}; into {out}"
-    )
+    say(describe(batches.tiling, data))
+    say(f"{trainable:,} trainable of {sum(x.numel() for x in model.parameters()):,} parameters")
+    say(f"{len(batches.tiles)} tiles from {len(data.photos)} images; {model.device}; into {s.out}")
+    if s.scoring and not model.tuning.step:
+        draw_batch(next(batches.load(range(1))), data.classes, s.out / "batch.png")
 
 
-def describe_step(path: Path) -> str:
-    _, t, _ = read_tuned(path)
+def describe_step(run: Path) -> str:
+    t = read_header(path := tuned_file(run))["tuning"]
     chosen = f", chosen as the best on {t.chosen_on}, so its score there is a little optimistic"
-    return printable(f"{path} holds step {t.step}{chosen if t.chosen_on else ''}")
+    advice = ", as no step beat the start (if the loss in loss.png climbs, lower --lr)"
+    return f"{path} holds step {t.step}{(chosen if t.step else advice) if t.chosen_on else ''}"
 
 
-def detect_split(
-    model: Tunable, data: Dataset, f: Flags, damaged: Damaged, title: str = ""
-) -> tuple[Dataset, list[Detections]]:
-    """The photos that can be decoded, with detections down to the low scores that AP needs."""
-    tiling = tiling_for(model, None, f.tile, f.overlap, f.enlarge, f.paper)
-    protocol, photos = tiling.protocol, devices.share(data.photos)
+def score_lines(runs: dict[str, dict[str, Any]]) -> list[str]:
+    """A column for each run, with the last one's losses marked. A class's name ends its line, where
+    no length or script can bend the columns."""
 
-    def read(photo: Photo) -> Image | None:
-        image = damaged.read(photo.path)
-        return tiling.hide_ignored(image, photo) if image and protocol.hide_in_scoring else image
+    def cells(values: list[Any], form: str = ".1f") -> str:
+        return "".join(f"{'n/a' if x is None else format(x, form):>11}" for x in values)
 
-    images = prefetch(read, photos, affordable(f.workers, [photo.size for photo in photos]))
-    images = tqdm(images, title, len(photos), unit="image", disable=devices.RANK > 0 or not title)
-    words = list(words_of(data).values())
-    results = find_pairs(
-        model, filter(None, images), words, tiling, None, f.micro_batch, f.precision
-    )
-    try:
-        own, ruined = iter(list(results)), None
-    except NotFinite as error:
-        ruined = error
-    for ruin in filter(None, devices.gather(ruined)):  # in every process, or the others would wait
-        raise ruin
-    found = devices.join([None if photo.path in damaged else next(own) for photo in photos])
-    for i, photo in enumerate(data.photos):
-        if found[i] and protocol.annotated_only and not len(photo.boxes):
-            found[i] = found[i].take(found[i].scores < 0)
-    readable = [photo for photo, x in zip(data.photos, found, strict=True) if x]
-    return replace(data, photos=readable), list(filter(None, found))
+    def mark(values: list[float | None]) -> str:
+        return "  worse" * (round(values[-1] or 0, 1) < round(values[0] or 0, 1))
+
+    scores, titles = list(runs.values()), cells(list(runs), "")
+    lines = [f"{'':<11}{'area, px^2':>11}{titles}"]
+    for name, (low, high) in ((name, BANDS[band]) for name, (band, _) in COLUMNS.items()):
+        band = f"{low}-{high}" if high < np.inf else f"over {low}" if low else "all"
+        values = [s[name] for s in scores]
+        lines.append(f"{name:<11}{band:>11}{cells(values)}{mark(values)}")
+
+    lines += ["", f"Each class's AP at all sizes, and the best F1 of {list(runs)[-1]} at IoU 0.5"]
+    lines.append(titles + cells(["precision", "recall", "threshold"], ""))
+    for name, best in scores[-1]["best_f1"].items():
+        values = [s["per_class_all_sizes"][name] for s in scores]
+        counted = cells([*values, best.get("precision"), best.get("recall")])
+        lines.append(f"{counted}{cells([best.get('threshold')], '.2f')}  {name}{mark(values)}")
+    return lines
 
 
-class Scored(NamedTuple):
-    data: Dataset
-    found: list[Detections]
-    protocol: Protocol
-    scores: dict[str, Any]
-
-    @property
-    def overall(self) -> float:
-        return self.scores["coco_mAP"] or 0.0
-
-
-def scored(data: Dataset, found: list[Detections], paper: bool) -> Scored:
-    protocol = protocol_for(paper)
-    scores = devices.on_first(lambda: score(data, found, protocol))
-    return Scored(data, found, protocol, scores)
-
-
-def write_report(
-    out: Path, runs: dict[str, Scored], threshold: float | None = 0.3, more: dict | None = None
-) -> None:
-    """The last run's files, and pictures of the photos where it errs most, beside the first's."""
-    if devices.RANK > 0:
-        return
-    titles = list(runs)
-    data, found, protocol, scores = runs[titles[-1]]
-    print(f"\n{data.name}, {len(data.photos)} images, {protocol.name}")
-    print(table({title: run.scores for title, run in runs.items()}))
-    write_json(out / "metrics.json", scores | (more or {}))
-    if threshold is None:
-        return
-
-    write_results(out / "detections.json", found, [x.id for x in data.photos], data.category_ids)
-    wrong = (errors(photo, x, threshold) for photo, x in zip(data.photos, found, strict=True))
-    counts = [len(missed) + false for missed, false in wrong]
-    for number, i in enumerate(np.argsort(np.negative(counts), kind="stable")[:EXAMPLES], 1):
-        photo, path = data.photos[i], out / f"detections-{number}.png"
-        panels = {title: runs[title].found[i] for title in (titles[0], titles[-1])}
-        draw_detections(read_image(photo.path), panels, data.classes, threshold, path, photo)
+@once
+def write_report(s: Settings, runs: dict[str, Scored], more: dict[str, Any], tuned: Any) -> None:
+    """The last run's files, and the three photos where it errs most, drawn beside the first's."""
+    first, last = list(runs)[0], list(runs)[-1]
+    data, ranked, reported, scores = runs[last]
+    say("", f"{data.name}, {len(data.photos)} images, {s.protocol.name}")
+    say(*score_lines({title: run.scores for title, run in runs.items()}))
+    if reported:  # by a model, and not read from a file
+        ids = [photo.id for photo in data.photos]
+        write_results(s.out / "detections.json", ranked, ids, data.category_ids)
+        counts = [len(missed) + false for missed, false in map(errors, data.photos, reported)]
+        for number, i in enumerate(np.argsort(np.negative(counts), kind="stable")[:3], 1):
+            photo, path = data.photos[i], s.out / f"detections-{number}.png"
+            panels = {title: runs[title].reported[i] for title in (first, last)}
+            draw_detections(read_image(photo.path), panels, data.classes, 0, path, photo)
+    write_json(s.out / "metrics.json", scores | more)  # last, as the sign of a finished run
+    say(describe_step(tuned) if tuned else "", f"results are in {s.out}")

@@ -1,55 +1,91 @@
 """A whole detector from its file: one of ours, or a released one."""
 
-import hashlib
-from dataclasses import asdict
-from typing import Any
+import re
+from pathlib import Path
 
-from torch import nn
+import torch
+from torch import Tensor
 from transformers.initialization import no_init_weights
 
+from mpi.detector import Detector
 from mpi.errors import InputError, reading
-from mpi.gdino.config import Config
-from mpi.methods.tunable import Tunable
-from mpi.system.limits import check_fields
-from mpi.weights.released import convert, released_config, take_all
-from mpi.weights.sources import bert_vocabulary, find, lasting_name, read_weights
+from mpi.files import checked
+from mpi.gdino.config import BASE, LARGE, TINY, Config
+from mpi.weights.sources import bert_vocabulary, find, is_local, read_weights
+
+LINES = Path(__file__).with_name("names.txt").read_text().splitlines()
+NAMES = [line.split() for line in LINES if line and not line.startswith("#")]
+# Index tables that the model computes itself, and a norm that transformers saves but never runs.
+UNUSED = re.compile(r"(relative_position_index|position_ids|swin\.layernorm\.(weight|bias))$")
 
 
-def load_base(weights: str) -> Tunable:
-    path = find(weights)
-    state, about = read_weights(path)
+def load_base(weights: str) -> Detector:
+    state, about = read_weights(path := find(weights))
     if about and "config" not in about:
         raise InputError(f"{path} is not a whole detector: pass a tuned file as --tuned")
-    with reading(path, "Grounding DINO weights"):
-        config = checked(Config(**about["config"])) if about else released_config(state)
-        vocabulary = dict(about["vocabulary"]) if about else bert_vocabulary(path.parent)
-
-    with no_init_weights():
-        model = Tunable(config, vocabulary, lasting_name(weights))
-    wanted = model.state_dict()
-    with reading(path, "Grounding DINO weights"):
-        state = take_all(state, wanted) if about else convert(state, wanted, config)
+    misfits = ValueError, LookupError, ArithmeticError, AssertionError, RuntimeError
+    with reading(path, "Grounding DINO weights", misfits), no_init_weights():
+        c = checked(Config, about["config"]) if about else released_config(state)
+        if max(*c.swin_depths, c.bert_layers, c.window) > 32:  # it would take for ever to build
+            raise ValueError("it has too many layers, or too large a window")
+        model = Detector(c, dict(about["vocabulary"]) if about else bert_vocabulary(path.parent))
+        wanted = model.state_dict()
+        state = take_all(state, wanted) if about else convert(state, wanted, c)
     model.load_state_dict(state, assign=True)
+    model.source = str(Path(weights).resolve()) if is_local(weights) else weights
     return model.requires_grad_(False).eval()
 
 
-def checked(c: Config) -> Config:
-    check_fields(c)
-    heads = [(c.width, 2 * c.heads), (c.swin_width, c.swin_heads), (c.bert_width, c.bert_heads)]
-    if len(c.swin_depths) != 4 or c.heads % 2 or any(width % n for width, n in heads):
-        raise ValueError("its sizes do not fit together")
-    return c
+def released_name(name: str, hub: bool, c: Config) -> str:
+    """What mmdetection or the hub calls one of our tensors, as names.txt says."""
+    for ours, in_mmdet, in_hub in NAMES:
+        if (theirs := in_hub if hub else in_mmdet) != "=":
+            pattern = rf"\b{re.escape(ours)}\b".replace(r"\*", r"(\d+)")
+            name = re.sub(pattern, theirs.replace("*", r"\1"), name)
+    return name.replace(f"neck.convs.{len(c.strides) - 1}", "neck.extra_convs.0")
 
 
-def describe(config: Config, vocabulary: dict[str, int]) -> dict[str, Any]:
-    """What a whole detector's file needs beside its tensors."""
-    return {"config": asdict(config), "vocabulary": dict(sorted(vocabulary.items()))}
+def released_config(state: dict[str, Tensor]) -> Config:
+    """T, B or L, by the width of the norms in Swin's first stage."""
+    widths = [x.numel() for name, x in state.items() if re.search(r"\.0\.blocks\.\d.*norm", name)]
+    return max((TINY, BASE, LARGE), key=lambda c: widths.count(c.swin_width))
 
 
-def fingerprint(model: nn.Module) -> str:
-    """Equal for equal base weights in any layout, so it skips the table that the hub's lack."""
-    digest = hashlib.sha256()
-    for name, x in sorted(model.state_dict().items()):
-        if name != "label_embed.weight":
-            digest.update(x.cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:16]
+def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> dict[str, Tensor]:
+    """Fill every name in `wanted`, using every tensor in `state`."""
+    hub = any(name.startswith("model.") for name in state)
+    # The hub's files keep the decoder's heads under either of two prefixes.
+    prefix = re.compile(r"^model\.decoder\.(?=(bbox|class)_embed)")
+    state = {prefix.sub("", name): x for name, x in state.items() if not UNUSED.search(name)}
+    ours: dict[str, Tensor] = {}
+    for name, like in wanted.items():
+        theirs = released_name(name, hub, c)
+        if name == "label_embed.weight":
+            # The hub's files have no row of it, and one tuned in mmdetection has a row for each
+            # class. Learned queries stand in for the rest.
+            rows = len(state.get(theirs, []))
+            own = like[:0] if hub else take(state, theirs, like.new_empty(rows, c.width))
+            ours[name] = torch.cat([own, ours["query_embed.weight"][rows:]])[: len(like)]
+        elif "{}" in theirs:
+            parts = [theirs.format(part) for part in ("query", "key", "value")]
+            ours[name] = torch.cat([take(state, part, like.chunk(3)[0]) for part in parts])
+        else:
+            ours[name] = take(state, theirs, like)
+        if not hub and "merges" in name:  # from (channel, dy, dx) to (dx, dy, channel)
+            ours[name] = ours[name].unflatten(-1, (-1, 2, 2)).transpose(-1, -3).flatten(-3)
+    return ours | take_all(state, {})
+
+
+def take(state: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
+    if name not in state:
+        raise ValueError(f"tensor {name} is missing")
+    x = torch.atleast_1d(state.pop(name))
+    if x.shape != like.shape:
+        raise ValueError(f"tensor {name} has shape {tuple(x.shape)}, not {tuple(like.shape)}")
+    return x.float()
+
+
+def take_all(state: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+    if extra := state.keys() - wanted.keys():
+        raise ValueError(f"tensor {min(extra)} is not part of this model")
+    return {name: take(state, name, like) for name, like in wanted.items()}

@@ -10,9 +10,10 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from mpi.errors import InputError, first_line, reading
-from mpi.system.files import read_tensors
+from mpi.errors import InputError, explain, reading
+from mpi.files import read_about, read_tensors
 
+TUNED = "tuned.safetensors"
 NANO = Path(__file__).with_name("nano.safetensors")
 RELEASED = {
     "tiny": "openmmlab-community/mm_grounding_dino_tiny_o365v1_goldg_grit_v3det",
@@ -21,15 +22,9 @@ RELEASED = {
 }
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.pth)(?<!\.safetensors)")
 # What mmengine pickles beside the tensors. Each is read as an Inert, so none of it runs.
-PICKLED = [
-    "mmengine.logging.history_buffer.HistoryBuffer",
-    *("builtins.getattr", "__builtin__.getattr", "numpy.dtype", "numpy.ndarray"),
-    *(
-        f"numpy.{core}.multiarray.{f}"
-        for core in ("core", "_core")
-        for f in ("scalar", "_reconstruct")
-    ),
-]
+PICKLED = ["mmengine.logging.history_buffer.HistoryBuffer", "numpy.dtype", "numpy.ndarray"]
+PICKLED += ["builtins.getattr", "__builtin__.getattr"]
+PICKLED += [f"numpy.{x}core.multiarray.{f}" for x in ("", "_") for f in ("scalar", "_reconstruct")]
 
 
 class Inert:
@@ -39,11 +34,6 @@ class Inert:
 
 def is_local(weights: str) -> bool:
     return weights != "nano" and weights not in RELEASED and Path(weights).exists()
-
-
-def lasting_name(weights: str) -> str:
-    """One that holds from any working directory."""
-    return str(Path(weights).resolve()) if is_local(weights) else weights
 
 
 def cache_of(url: str) -> Path:
@@ -59,22 +49,19 @@ def is_remote(weights: str) -> bool:
 
 def find(weights: str) -> Path:
     """The weights' file, downloaded if need be."""
-    path = Path(weights)
     if weights == "nano":
         return NANO
     if is_local(weights):
-        own = path / "tuned.safetensors"
-        return path if path.is_file() else own if own.exists() else path / "model.safetensors"
+        files = Path(weights), Path(weights, TUNED)
+        return next(filter(Path.is_file, files), Path(weights, "model.safetensors"))
     if re.match("https?://", weights):
-        cached = cache_of(weights)
-        if not cached.exists():
+        if not (cached := cache_of(weights)).exists():
             cached.parent.mkdir(parents=True, exist_ok=True)
             with reading(weights, "weights"):
                 torch.hub.download_url_to_file(weights, str(cached))
         return cached
-    if weights in RELEASED or HUB_ID.fullmatch(weights):
-        advice = "copy its files to a folder and pass --weights FOLDER"
-        return download(RELEASED.get(weights, weights), "model.safetensors", advice)
+    if HUB_ID.fullmatch(repository := RELEASED.get(weights, weights)):
+        return download(repository, "model.safetensors", "copy it, and pass --weights FOLDER")
     raise InputError(f"no weights at {weights}: use tiny, base, large, nano, a path, URL or hub id")
 
 
@@ -83,13 +70,13 @@ def download(repository: str, file: str, advice: str) -> Path:
         return Path(hf_hub_download(repository, file))
     except Exception as error:
         source = f"{file} from huggingface.co/{repository}"
-        cause = first_line(error.__cause__ or error)  # the hub's own error only blames the cache
+        cause = explain(error.__cause__ or error)  # the hub's own error only blames the cache
         raise InputError(f"cannot get {source} ({cause}): {advice}") from error
 
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if path.suffix == ".safetensors":
-        return read_tensors(path)
+        return read_tensors(path), read_about(path)
     inert: list[Any] = [(Inert, name) for name in PICKLED]
     with reading(path, "a checkpoint of plain tensors"), torch.serialization.safe_globals(inert):
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
@@ -98,10 +85,9 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def bert_vocabulary(folder: Path) -> dict[str, int]:
     """From the tokenizer's files beside the weights, or else from the hub."""
-    if (path := folder / "tokenizer.json").exists():
-        with reading(path, "a tokenizer"):
-            return json.loads(path.read_bytes())["model"]["vocab"]
-    if not (path := folder / "vocab.txt").exists():
-        path = download("google-bert/bert-base-uncased", "vocab.txt", f"put a copy in {folder}")
+    path = next(filter(Path.exists, [folder / "tokenizer.json", folder / "vocab.txt"]), None)
+    path = path or download("google-bert/bert-base-uncased", "vocab.txt", f"put a copy in {folder}")
     with reading(path, "a vocabulary"):
+        if path.suffix == ".json":
+            return json.loads(path.read_bytes())["model"]["vocab"]
         return {token: i for i, token in enumerate(path.read_text("utf-8-sig").split())}

@@ -13,7 +13,7 @@ import torch
 import mpi
 import train
 from mpi.data.scenes import write_scenes
-from mpi.system.files import write_json, write_tensors
+from mpi.files import write_json, write_tensors
 from notebooks.course import RESULTS, SEEDS, SIZE, constant, mean_ap, streets
 
 RECIPE = f"--weights nano --tile {SIZE} --max-steps 64 --batch-size 4 --resume"
@@ -29,7 +29,7 @@ if __name__ == "__main__":
         for seed in SEEDS:
             out = work / f"{row}-{seed}"
             argv = f"{RECIPE} {flags} --seed {seed} --data {data} --out {out}".split()
-            train.main(argv, validate=False)
+            train.main(argv, scoring=False)
             model = mpi.load(tuned=out)
             p = model.insertions((SIZE, SIZE), model.prompt())
             p = {name: x.to(torch.float16).float() for name, x in p.items()}  # as it is stored

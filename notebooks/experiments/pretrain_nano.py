@@ -7,20 +7,19 @@ The work is in runs/nano. Run the command again to resume it.
 
 import math
 import unicodedata
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import train
-from mpi.data.scenes import LARGE, write_scenes
-from mpi.data.sprites import SPRITES
+from mpi.data.scenes import LARGE, SPRITES, write_scenes
+from mpi.files import read_tensors, write_tensors
 from mpi.gdino.config import Config
 from mpi.gdino.deformable import DeformableAttention
 from mpi.gdino.heads import Head
 from mpi.gdino.model import GroundingDINO
-from mpi.system.files import read_tensors, write_tensors
-from mpi.weights.base import describe
 from mpi.weights.sources import NANO
 
 # Whole words for the nine classes, and single letters (Latin, Greek, Cyrillic) to spell any other.
@@ -72,13 +71,13 @@ def untrained() -> GroundingDINO:
 
 
 if __name__ == "__main__":
-    work, about = Path("runs/nano"), describe(CONFIG, VOCABULARY)
+    work, about = Path("runs/nano"), {"config": asdict(CONFIG), "vocabulary": VOCABULARY}
     scenes = write_scenes(work / "scenes", {"train": 16000, "val": 150}, LARGE, width=CONFIG.tile)
     write_tensors(work / "untrained.safetensors", untrained().state_dict(), about)
     train.main(
         f"--data {scenes} --weights {work}/untrained.safetensors --method full --lr 1e-3 "
         f"--tile 128 --batch-size 8 --max-steps 4000 --out {work}/full --resume".split(),
-        validate=False,
+        scoring=False,
     )
-    weights, _ = read_tensors(work / "full/tuned.safetensors")
+    weights = read_tensors(work / "full/tuned.safetensors")
     write_tensors(NANO, {name: x.half() for name, x in weights.items()}, about)

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import train
-from mpi.system.files import write_json
+from mpi.files import write_json
 from notebooks.experiments import tables
 
 SMALL = 1024  # px², as in the paper's mAP
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     train.main(
         f"--data {large} --weights nano --method full --lr 1e-3 --batch-size 8 --tile 128 "
         f"--max-steps 5000 --out {work}/base --resume".split(),
-        validate=False,
+        scoring=False,
     )
     tables.TABLES["I"] = {row: tables.TABLES["I"].get(row) for row in ROWS}
     tables.main(

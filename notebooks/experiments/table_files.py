@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mpi.files import write_json
 from mpi.results.metrics import COLUMNS
-from mpi.system.files import write_json
 
 Rows = list[dict[str, Any]]
 

@@ -8,26 +8,22 @@ Flags that are not listed here go to train.py. Run the command again to resume i
 import json
 import statistics
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+import mpi
 import train
-from mpi.data.classes import for_scoring, for_training
-from mpi.data.coco import HoldOut, read_coco
+from mpi import devices
 from mpi.data.export import find_files
-from mpi.data.images import Damaged
 from mpi.data.splits import read_split
 from mpi.errors import InputError, NotFinite, one_line_errors
+from mpi.files import read_tensors, write_json
 from mpi.methods.table import method_name
-from mpi.methods.tiling import tiling_for
-from mpi.run.checkpoints import stored_about
-from mpi.run.flags import Parser, count, train_flags
-from mpi.run.report import detect_split, scored
-from mpi.run.run import start
-from mpi.system import devices
-from mpi.system.files import read_tensors, write_json
-from mpi.weights.tuned import adapt, load
+from mpi.run.flags import train_settings
+from mpi.run.folder import with_folder
+from mpi.run.scoring import score_model
+from mpi.settings import Settings
 from notebooks.experiments.table_files import write_table
 
 ZERO_SHOT, ENLARGED = "zero-shot", "enlarge-only"  # the second has the tiles that tuning would use
@@ -71,41 +67,39 @@ class Run:
         self.out = args.out / row.replace(" ", "") / f"lr-{rate or 'default'}-seed-{seed}"
         flags = [*args.flags, *flags, "--method", name if self.tuned else "mpi", "--resume"]
         flags += ["--data", str(args.data), "--seed", str(seed), "--out", str(self.out)]
-        self.args = train_flags(flags + (["--lr", str(rate)] if rate else []))
+        self.flags = flags + (["--lr", str(rate)] if rate else [])
 
     def scores(self, split: str | Path) -> dict[str, Any]:
         """On a split of the data, or on another COCO file."""
-        f, path = self.args, self.out / f"scores-{Path(split).stem}.json"
-        if not path.exists():
-            if isinstance(split, Path):
-                data = read_coco(split, split.parent / "images")
-            else:
-                data = read_split(f.data, split, HoldOut(f.seed))
+        if not (path := self.out / f"scores-{Path(split).stem}.json").exists():
+            s, device = train_settings(self.flags), devices.start()
             if self.tuned:  # a table reports the last step; a finished run has none left to take
-                with start(f, validate=False) as run:
-                    train.train(f, run)
-            model = load(f.weights, self.out if self.tuned else None).to(devices.start(quiet=True))
+                with with_folder(s.model_copy(update={"scoring": False, "resume": True})):
+                    train.train(s.model_copy(update={"scoring": False}), device)
+            model = mpi.load(s.weights, self.out if self.tuned else None).to(device)
             if self.name == ENLARGED:  # MPI before its first step changes nothing but the tiles
-                own = for_training(read_split(f.data, "train", HoldOut(f.seed)), f.classes, {})
-                adapt(
-                    model, own, tiling=tiling_for(model, own, f.tile, f.overlap, f.enlarge, f.paper)
-                )
-            data = for_scoring(data, f.classes, model.tuning.wording if model.tuning else {})
+                tiles = s.model_dump(include={"tile", "overlap", "enlarge", "paper"})
+                mpi.adapt(model, read_split(s.data, "train", s), **tiles)
+            if isinstance(split, Path):
+                other = Settings(annotations=split, images=[split.parent / "images"])
+                data = read_split(split, "val", other, model.tuning)
+            else:
+                data = read_split(s.data, split, s, model.tuning)
             clock = time.perf_counter()
-            data, found = detect_split(model, data, f, Damaged(), f"{self.out} on {split}")
-            seconds = {"seconds": (time.perf_counter() - clock) / len(found)}  # for each image
+            scores = score_model(model, data, s, f"{self.out} on {split}").scores
+            seconds = (time.perf_counter() - clock) / len(data.photos)  # for each image
             self.out.mkdir(parents=True, exist_ok=True)
-            write_json(path, scored(data, found, f.paper).scores | seconds)
+            write_json(path, scores | {"seconds": seconds})
         return json.loads(path.read_text())
 
     def cost(self) -> dict[str, Any]:
         if not self.tuned:
             return {"parameters": 0, "rate": None, "seconds": None}
-        tensors, _ = read_tensors(self.out / "tuned.safetensors")
+        tensors = read_tensors(self.out / "tuned.safetensors")
         log = [json.loads(line) for line in (self.out / "log.jsonl").read_text().splitlines()]
         return {
             "parameters": sum(x.numel() for x in tensors.values()),
-            "rate": stored_about(self.out)["settings"]["--lr"],
+            "rate": json.loads((self.out / "settings.json").read_text())["lr"],
             "seconds": statistics.median(entry["seconds"] for entry in log),
         }
 
@@ -158,7 +152,7 @@ def row(text: str) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(description=__doc__, allow_abbrev=False)
+    parser = ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("tables", nargs="+", choices=TABLES)
     add("--data", type=Path, required=True, metavar="DIR")
@@ -166,7 +160,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--split", choices=["val", "test"], default="test", help="to report on (default test)")
     add("--also", type=Path, nargs="+", default=[], help="more COCO files, each beside its images/")
     add("--add", type=row, nargs="+", default=[], help='more rows for Table I: "lora --rank 8"')
-    add("--seeds", type=count, default=1)
+    add("--seeds", type=int, choices=range(1, 100), metavar="N", default=1)
     add("--sweep", action="store_true", help="choose each method's rate on the validation split")
     args, flags = parser.parse_known_args(argv)
     if len({"val", "test", *(path.stem for path in args.also)}) != 2 + len(args.also):

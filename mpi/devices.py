@@ -1,0 +1,117 @@
+"""Where the work runs: on one CPU or GPU, or under torchrun in one process for each.
+
+No other file knows how many processes there are.
+"""
+
+import atexit
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from mpi.errors import InputError, printable
+
+RANK, WORLD = 0, 1  # until `start`, so that a user's own processes are left alone
+
+
+def start() -> torch.device:
+    global RANK, WORLD
+    RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if reason := why_not_on(device):
+        device = torch.device("cpu")
+        say(f"on the CPU, which is slow for any model but nano: {reason} (see docs/speed.md)")
+    else:
+        torch.cuda.set_device(device)
+    if WORLD > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+    return device
+
+
+def why_not_on(gpu: torch.device) -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA"
+    if not torch.cuda.is_available():
+        return f"torch finds no GPU with a driver for CUDA {torch.version.cuda}"
+    major, minor = torch.cuda.get_device_capability(gpu)
+    built_for = [int(n) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built_for, default=0):
+        return f"the {torch.cuda.get_device_name(gpu)} is too old for torch {torch.__version__}"
+    return None
+
+
+def autocast(device: torch.device, precision: str | None) -> torch.autocast:
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, precision == "bf16" if precision else native)
+
+
+def micro_batch(model: Any, size: Sequence[int]) -> int:
+    """Inputs per forward pass. A CPU is fastest on what fits its cache, a GPU when full."""
+    tokens = 16_000
+    if model.device.type == "cuda":
+        tokens = torch.cuda.get_device_properties(model.device).total_memory // 200_000
+        # A weight's gradient needs its layer's input, so training these parts keeps far more.
+        heavy = [*model.swin.parameters(), *model.enhancer.parameters()]
+        tokens //= 3 if any(x.requires_grad for x in heavy) else 1
+    return max(1, int(tokens / sum(size[0] * size[1] / s**2 for s in model.config.strides)))
+
+
+def gather(item: Any) -> list[Any]:
+    """Every process's item, in order of rank."""
+    items = [item] * WORLD
+    if WORLD > 1:
+        dist.all_gather_object(items, item)
+    return items
+
+
+def share(items: Sequence[Any]) -> Sequence[Any]:
+    """This process's part of the work."""
+    return items[len(items) * RANK // WORLD : len(items) * (RANK + 1) // WORLD]
+
+
+def spread(work: Callable[[Sequence[Any]], Iterable[Any]], items: Sequence[Any]) -> list[Any]:
+    """list(work(items)), with each process doing its share."""
+    try:
+        own: Any = list(work(share(items)))
+    except InputError as error:  # raised in every process, or the others would wait
+        own = error
+    for result in (results := gather(own)):
+        if isinstance(result, InputError):
+            raise result
+    return sum(results, [])
+
+
+def once(work: Callable[..., Any]) -> Callable[..., Any]:
+    """For what prints or writes: only the first process does it."""
+    return wraps(work)(lambda *args, **kwargs: work(*args, **kwargs) if RANK == 0 else None)
+
+
+def agree(work: Callable[[], Any]) -> Any:
+    """The first process does the work. The others wait, and get its result."""
+    return gather(once(work)())[0]
+
+
+def add_up(loss: Tensor, parameters: list[Tensor]) -> None:
+    """Replace the loss and the gradients by their sums over the processes."""
+    for x in parameters:  # even a process with no tile must have gradients to add
+        x.grad = torch.zeros_like(x) if x.grad is None else x.grad
+    sums: Any = [loss, *(x.grad for x in parameters)] if WORLD > 1 else []
+    for pending in [dist.all_reduce(x, async_op=True) for x in sums]:
+        pending.wait()  # type: ignore[union-attr]
+
+
+@once
+def say(*lines: str) -> None:
+    """Above any progress bar. Names come from users' files, and stay text."""
+    tqdm.write("\n".join(map(printable, lines)))
+
+
+def progress(title: str, items: Any, total: int, unit: str, done: int = 0) -> tqdm:
+    return tqdm(items, title, total, unit=unit, initial=done, disable=RANK > 0 or not title)

@@ -1,0 +1,65 @@
+"""From each tile's predictions to one list of boxes for the photo."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms, box_area, clip_boxes_to_image, nms
+
+from mpi.data.tiles import Size, Tiling, Window
+from mpi.gdino.detections import Detections, pick
+
+
+class Seen(NamedTuple):
+    """What the model made of one photo."""
+
+    number: int  # its place among the photos
+    size: Size
+    tiling: Tiling
+    windows: list[Window]
+    found: list[list[Tensor]]  # in each window: boxes (Q, 4) and scores (Q, C)
+
+    def place(self, threshold: float, at_least: int = 0) -> tuple[Detections, Tensor]:
+        """Each tile's best boxes on the photo, less those that another tile answers for. With each
+        box comes its window's `least`, which is larger in a coarser pass."""
+        tiles = [pick(boxes, scores, threshold, at_least) for boxes, scores in self.found]
+        boxes, scores, labels = map(torch.cat, zip(*tiles, strict=True))
+        windows = torch.tensor([[*w[:4], w.margin, w.least] for w in self.windows])
+        windows = windows.repeat_interleave(torch.tensor([len(x.scores) for x in tiles]), dim=0)
+        start, sides, margin, least = windows.split([2, 2, 1, 1], dim=1)  # for each box
+        boxes = boxes * sides.repeat(1, 2) + start.repeat(1, 2)
+        if not self.tiling.protocol.pyramid:
+            return Detections(boxes, scores, labels), least[:, 0]
+
+        # A window answers for the boxes that it sees whole, and at a fitting scale.
+        boxes, end = clip_boxes_to_image(boxes, self.size[::-1]), start + sides
+        cut_before = (boxes[:, :2] < start + margin) & (start > 0)
+        cut_after = (boxes[:, 2:] > end - margin) & (end < torch.tensor(self.size))
+        sides = boxes[:, 2:] - boxes[:, :2]
+        answers = (~cut_before & ~cut_after & (sides > 0)).all(1) & (sides >= least).any(1)
+        return Detections(boxes, scores, labels).take(answers), least[answers, 0]
+
+    def pairs(self) -> Detections:
+        """The (box, class) pairs that AP ranks. One that two tiles saw keeps its best box."""
+        if self.tiling.free and len(self.windows) == 1:  # as in mmdetection: 300, and no merging
+            return self.place(torch.inf, 300)[0]
+        found, _ = self.place(self.tiling.protocol.keep_from, 100)
+        return found.take(batched_nms(*found, iou_threshold=0.5))
+
+    def objects(self, threshold: float) -> Detections:
+        """Each object once, best first. Boxes that nearly coincide are one, with its best class."""
+        found, least = self.place(threshold)
+        if not self.tiling.free or len(self.windows) > 1:
+            found = found.take(~pieces(found.boxes, found.scores, least))
+            found = found.take(batched_nms(*found, iou_threshold=0.5))
+        return found.take(nms(found.boxes, found.scores, iou_threshold=0.7))
+
+
+def pieces(boxes: Tensor, scores: Tensor, least: Tensor) -> Tensor:
+    """A fine tile can take a part of a large object for an object. So inside a coarser pass's box,
+    that pass alone answers for the sizes that it can see, unless the finer one is surer."""
+    longest, coarse = (boxes[:, 2:] - boxes[:, :2]).amax(1), least > 0
+    around, sees = boxes[coarse, None], least[coarse, None]  # (M, 1, 4), (M, 1)
+    part = boxes.clamp(around[..., [0, 1, 0, 1]], around[..., [2, 3, 2, 3]])  # (M, N, 4)
+    inside = box_area(part) > 0.9 * box_area(boxes)
+    return (inside & (least < sees) & (longest >= sees) & (scores < scores[coarse, None])).any(0)

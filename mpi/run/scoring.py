@@ -1,0 +1,69 @@
+"""Scoring a model on labelled photos, and choosing the step that a run's tuned file holds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+from mpi import devices
+from mpi.data.dataset import Dataset, Photo
+from mpi.data.images import Reader, affordable, prefetch
+from mpi.detector import Detector
+from mpi.errors import InputError, NotFinite
+from mpi.results.detection import predict
+from mpi.results.metrics import Scored, score
+from mpi.run.folder import START, STATE
+from mpi.run.report import write_report
+from mpi.settings import Settings, TrainSettings
+from mpi.weights.tuned import TUNED, load, read_header, save
+
+
+def score_model(model: Detector, data: Dataset, s: Settings, title: str, p: Any = None) -> Scored:
+    """On the photos that can be decoded. A title gives it a progress bar."""
+    reader = Reader(None if s.protocol.crowds else s.protocol)
+
+    def find(photos: Sequence[Photo]) -> Iterator[tuple[Any, ...]]:
+        images = prefetch(reader.read, photos, affordable(s.workers, photos))
+        images = devices.progress(title, images, len(photos), "image")
+        for seen in predict(model, images, list(data.wording.values()), s, p):
+            yield photos[seen.number], seen.pairs(), seen.objects(s.threshold)
+
+    wanted = [photo for photo in data.photos if len(photo.boxes) or not s.protocol.annotated_only]
+    found = devices.spread(find, wanted)
+    reader.report(len(wanted))
+    photos, ranked, reported = map(list, zip(*found, strict=True))
+    data = replace(data, photos=photos)
+    return Scored(data, ranked, reported, devices.agree(lambda: score(data, ranked, s.protocol)))
+
+
+def validate(model: Detector, subset: Dataset, s: Settings) -> float | None:
+    """None if the weights are ruined, or no photo can be decoded."""
+    with suppress(InputError):
+        return score_model(model, subset, s, title="").scores["coco_mAP"]
+    return None
+
+
+def conclude(model: Detector, val: Dataset, s: TrainSettings) -> None:
+    """A subset can mislead, so its best step, the last and the start meet on all the images."""
+    if not s.scoring:
+        return save(model, s.out)
+
+    rival = load(s.weights, s.out / START) if s.tuned else load(model.tuning.base)
+    rival.tuning, title = model.tuning, "before" if s.tuned else "zero-shot"  # the same tiles
+    before = score_model(rival.to(model.device), val, s, title)
+    names = (START, TUNED, STATE) if s.protocol.keep_best else (STATE,)
+    files = {read_header(s.out / name)["tuning"].step: s.out / name for name in names}
+    trials, merits = {}, dict[int, float]()
+    for step in sorted(files, reverse=True):
+        if step or max(merits.values(), default=-1) < (before.scores["coco_mAP"] or 0):
+            with suppress(NotFinite) if step > min(files) else nullcontext():
+                rival = load(s.weights, files[step]).to(model.device)
+                trials[step] = score_model(rival, val, s, f"step {step}")
+                merits[step] = trials[step].scores["coco_mAP"] or 0
+    best = max(merits, key=merits.__getitem__)  # the latest of equals
+    save(load(s.weights, files[best]), s.out)
+
+    rivals = {f"step {step}": trials[step] for step in sorted(trials) if step != best}
+    more = {title.replace("-", "_"): before.scores, "step": best}
+    more["trainable_parameters"] = sum(x.numel() for x in model.trained().values())
+    write_report(s, {title: before, **rivals, "tuned": trials[best]}, more, s.out)

@@ -1,1 +1,0 @@
-"""The machine: its devices, its processes and its files."""

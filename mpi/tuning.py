@@ -1,0 +1,103 @@
+"""What a model is tuned for, which a tuned file keeps beside its tensors."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt
+
+from mpi.data.dataset import Dataset, find, in_words, listed
+from mpi.data.geometry import tiling_for
+from mpi.data.tiles import Tiling
+from mpi.detector import Detector
+from mpi.errors import InputError
+from mpi.methods.table import ONLY_FOR, method_name
+from mpi.mhp import select_points
+from mpi.settings import Few, Seed, TrainSettings
+
+Names = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=4096)]
+
+
+@dataclass
+class Tuning:
+    """p_i belongs to a flat index, which is another word under another class order and another
+    place in an input of another shape. So both are kept, and detection always uses them."""
+
+    method: str
+    heads: Few
+    points: Names
+    rank: Few  # LoRA's
+    classes: Names
+    words: Names  # of each class, as the model reads them
+    tiling: Tiling
+    seed: Seed  # with the cut-off, this says which images were held out: see data/splits.py
+    cutoff: float
+    base: str  # a name, hub id, URL or path
+    fingerprint: str  # of the base weights
+    step: NonNegativeInt = 0  # of the run that wrote the file
+    chosen_on: str = ""  # the images on which that step was best; none for the last step
+
+    def __post_init__(self) -> None:
+        for name, words in self.wording.items():
+            if words != name and words in self.classes:
+                raise InputError(f"{words!r} is another class's name: give {name!r} other words")
+
+    @property
+    def wording(self) -> dict[str, str]:
+        return dict(zip(self.classes, self.words, strict=True))
+
+    def label(self, asked: str) -> int:
+        """Where this class stands among the tuned ones."""
+        if not (name := find(asked, self.wording)):
+            raise InputError(
+                f"class {asked!r} is not among the tuned ones ({', '.join(self.words)}): "
+                "leave out the tuned file to find it zero-shot, or tune on data that has it"
+            )
+        return self.classes.index(name)
+
+
+def fingerprint(model: Detector) -> str:
+    """Equal for equal base weights in any layout, so it skips the table that the hub's lack."""
+    digest = hashlib.sha256()
+    for name, x in sorted(model.state_dict().items()):
+        if name != "label_embed.weight":
+            digest.update(x.cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def tuning_for(model: Detector, data: Dataset, s: TrainSettings) -> Tuning:
+    """A resumed run keeps its own. A tuned model may learn other data, by the same method."""
+    old, chosen_on = model.tuning, "the validation images" * (s.scoring and s.protocol.keep_best)
+    if s.resume:
+        return replace(old, chosen_on=chosen_on)
+    # LoRA's rank is the highest that trains no more than MPI does: 3 at full size, and 1 for nano.
+    rank = max(1, model.config.width // 80) * (4 if "hashed-lora" in s.method else 1)
+    tuning = Tuning(
+        method=s.method,
+        heads=s.heads,
+        points=select_points(s.points),
+        rank=s.rank or rank,
+        classes=data.classes,
+        words=list(data.wording.values()),
+        tiling=tiling_for(model, s, data),
+        seed=data.seed,
+        cutoff=data.cutoff or 0.0,
+        base=old.base if old else model.source,
+        fingerprint=old.fingerprint if old else fingerprint(model),
+        chosen_on=chosen_on,
+    )
+    fixed = {"method": "", **ONLY_FOR, "words": "bias"}  # `bias` has a vector for each token
+    for name, methods in fixed.items() if old else []:
+        if re.search(methods, s.method) and (then := getattr(old, name)) != getattr(tuning, name):
+            raise InputError(f"this model was tuned with {name} {then}, and must keep that")
+    return tuning
+
+
+def adapt(model: Detector, classes: Any, method: str = "mpi", **flags: Any) -> None:
+    """In place: freeze the model, and add what the method trains. A tuned model goes on from where
+    it is. `classes` is a list of names, or a data set. `flags` are train.py's, such as `heads`."""
+    s = TrainSettings(method=method_name(method), scoring=False, **flags)
+    if not isinstance(classes, Dataset):
+        classes = Dataset("", {name: in_words(name) for name in listed(classes)})
+    model.requires_grad_(False).insert(tuning_for(model, classes, s))
