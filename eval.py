@@ -5,15 +5,14 @@ from mpi import devices
 from mpi.data.images import Reader, find_images, prefetch, read_image
 from mpi.data.splits import read_split
 from mpi.detector import Detector
-from mpi.errors import one_line_errors, printable
-from mpi.results.detection import predict
-from mpi.results.metrics import Scored, score
+from mpi.errors import InputError, one_line_errors, printable
+from mpi.results.detection import predict, thresholds_for
 from mpi.results.pictures import draw_detections
 from mpi.results.rows import read_results, write_results
 from mpi.run.flags import eval_settings
 from mpi.run.folder import with_folder
 from mpi.run.report import write_report
-from mpi.run.scoring import score_model
+from mpi.run.scoring import assess, score_model
 from mpi.settings import EvalSettings
 
 
@@ -26,21 +25,26 @@ def evaluate(model: Detector | None, s: EvalSettings) -> None:
         runs = {title: score_model(model, data, s, title)}
     else:
         found = read_results(s.detections, whole, data.photos)
-        runs = {"detections": Scored(data, found, [], score(data, found, s.protocol))}
+        if silent := sum(not len(x.scores) for x in found):
+            devices.say(f"{silent} of {len(found)} images have no detection in {s.detections}")
+        thresholds = [s.threshold] * len(data.classes) if s.threshold else None
+        runs = {"detections": assess(data, found, found, thresholds, s.protocol)}
     write_report(s, runs, {}, s.tuned)
 
 
 def detect_and_draw(model: Detector, s: EvalSettings) -> None:
-    photos, reader, found = [x for path in s.images for x in find_images(path)], Reader(), {}
+    photos, found = [x for path in s.images for x in find_images(path)], {}
     asked, own = s.classes or model.tuning.wording, devices.share(range(len(photos)))
+    words, reader = [asked[x] or x for x in asked], Reader(excused=(InputError, OSError))
     images = prefetch(reader.read, [photos[i] for i in own], workers=1)
     try:
-        for seen in predict(model, images, [asked[name] or name for name in asked], s):
-            path = photos[own[seen.number]].path
-            found[str(path)] = objects = seen.objects(s.threshold)
-            picture = s.out / f"{own[seen.number] + 1}-{printable(path.stem)[:50]}.png"
-            draw_detections(read_image(path), {path.name: objects}, list(asked), 0, picture)
-            devices.say(f"{path}: {len(objects.scores)} found, drawn in {picture}")
+        for seen in predict(model, images, words, s):
+            path = photos[number := own[seen.number]].path
+            found[str(path)] = objects = seen.objects(thresholds_for(model, words, s))
+            picture = s.out / f"{number + 1}-{printable(path.stem)[:50]}.png"
+            if drawn := s.pictures is None or number < s.pictures:
+                draw_detections(read_image(path), {path.name: objects}, list(asked), 0, picture)
+            devices.say(f"{path}: {len(objects.scores)} found" + f", drawn in {picture}" * drawn)
     finally:  # whatever stops the work, what was found is kept
         found = {name: x for part in devices.gather(found) for name, x in part.items()}
         write_results(s.out / "detections.json", list(found.values()), list(found), list(asked))

@@ -114,4 +114,5 @@ def say(*lines: str) -> None:
 
 
 def progress(title: str, items: Any, total: int, unit: str, done: int = 0) -> tqdm:
-    return tqdm(items, title, total, unit=unit, initial=done, disable=RANK > 0 or not title)
+    hidden = RANK > 0 or not title
+    return tqdm(items, title, total, leave=None, unit=unit, initial=done, disable=hidden)

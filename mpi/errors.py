@@ -20,6 +20,11 @@ class NotFinite(InputError):
     """The model's weights are ruined, as a rate that is too high leaves them."""
 
 
+def refuse(wrong: Any, message: str) -> None:
+    if wrong:
+        raise InputError(message)
+
+
 @contextmanager
 def reading(source: object, kind: str, errors: Any = Exception) -> Iterator[None]:
     """Name the file when a library fails on it: a damaged file can raise almost anything.

@@ -7,8 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 Few = Annotated[int, Field(ge=1, le=256)]
-Side = Annotated[int, Field(ge=16, le=100_000)]
-Seed = Annotated[int, Field(ge=0, lt=2**64)]
+THRESHOLD = 0.3  # the least score of an object, for a class that has none of its own
 
 
 class Protocol(NamedTuple):
@@ -57,7 +56,10 @@ class Settings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=
     classes: dict[str, str] | None = None
     """the classes to find, each with other words for the model if you like, as in
     "Person,Car,OtherVehicle=truck" (default: the tuned file's, or all in the labels)"""
-    tile: Side | None = None
+    crowds: Literal["ignore", "objects"] | None = None
+    """whether boxes that are marked iscrowd, ignore or uncertain are objects, or regions to ignore
+    (default: ignore, but do not train if they are most of a class)"""
+    tile: int | None = Field(default=None, ge=16, le=100_000)
     """cut photos into square tiles of this side in px (default: a size that suits the data)"""
     overlap: NonNegativeInt | None = None
     """how many px neighbouring tiles share (default: a quarter of a tile, and at most 150)"""
@@ -71,11 +73,11 @@ class Settings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=
     """tiles in one forward pass; lower it to save memory (default: by the device)"""
     workers: PositiveInt = 8
     """threads that read labelled images (default {})"""
-    seed: Seed = 0
+    seed: int = Field(default=0, ge=0, lt=2**64)
     """sets all that is random, such as which images are held out (default {})"""
     out: Path = Path()
     """the folder to write to (default: a new one under runs/)"""
-    threshold: float = 0.3  # a setting that has no help is no flag
+    threshold: float | None = None  # a setting that has no help is no flag
     detections: Path | None = None
 
     @property
@@ -123,8 +125,11 @@ class EvalSettings(Settings, frozen=True):
 
     split: Literal["train", "val", "test"] = "val"
     """which split of --data to score: train, val or test (default {})"""
-    threshold: float = Field(default=0.3, gt=0, le=1)
-    """report and draw objects that score at least this, from 0 to 1 (default {})"""
+    threshold: float | None = Field(default=None, gt=0, le=1)
+    """report objects that score at least this, from 0 to 1 (default: each class's own in the tuned
+    file, or 0.3)"""
+    pictures: NonNegativeInt | None = None
+    """draw at most this many unlabelled images; 0 writes only detections.json (default: all)"""
     detections: Path | None = None
     """score this file of COCO results from any detector, and run no model"""
     subset: PositiveInt | None = None

@@ -2,19 +2,21 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt
 
-from mpi.data.dataset import Dataset, find, in_words, listed
+from mpi.data.dataset import Dataset, find, in_words, listed, readable
 from mpi.data.geometry import tiling_for
+from mpi.data.identity import divide
 from mpi.data.tiles import Tiling
 from mpi.detector import Detector
-from mpi.errors import InputError
+from mpi.errors import InputError, refuse
+from mpi.gdino.prompt import tokenize
 from mpi.methods.table import ONLY_FOR, method_name
 from mpi.mhp import select_points
-from mpi.settings import Few, Seed, TrainSettings
+from mpi.settings import Few, TrainSettings
 
 Names = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=4096)]
 
@@ -31,17 +33,17 @@ class Tuning:
     classes: Names
     words: Names  # of each class, as the model reads them
     tiling: Tiling
-    seed: Seed  # with the cut-off, this says which images were held out: see data/splits.py
-    cutoff: float
     base: str  # a name, hub id, URL or path
     fingerprint: str  # of the base weights
     step: NonNegativeInt = 0  # of the run that wrote the file
     chosen_on: str = ""  # the images on which that step was best; none for the last step
+    thresholds: dict[str, float] = field(default_factory=dict)  # by class, where one was chosen
+    trained: list[str] = field(default_factory=list)  # the photos' marks: see data/identity.py
 
     def __post_init__(self) -> None:
         for name, words in self.wording.items():
-            if words != name and words in self.classes:
-                raise InputError(f"{words!r} is another class's name: give {name!r} other words")
+            taken = words != name and words in self.classes
+            refuse(taken, f"{words!r} is another class's name: give {name!r} other words")
 
     @property
     def wording(self) -> dict[str, str]:
@@ -55,6 +57,10 @@ class Tuning:
                 "leave out the tuned file to find it zero-shot, or tune on data that has it"
             )
         return self.classes.index(name)
+
+    def held_out(self, data: Dataset) -> Any:
+        """For each photo, whether the model was not trained on it."""
+        return divide(data, self.trained)
 
 
 def fingerprint(model: Detector) -> str:
@@ -71,6 +77,10 @@ def tuning_for(model: Detector, data: Dataset, s: TrainSettings) -> Tuning:
     old, chosen_on = model.tuning, "the validation images" * (s.scoring and s.protocol.keep_best)
     if s.resume:
         return replace(old, chosen_on=chosen_on)
+    for words in data.wording.values():
+        if not old or words not in old.words:
+            readable(words)
+    tokenize(model.tokenizer, list(data.wording.values()))  # refuses them before the run begins
     # LoRA's rank is the highest that trains no more than MPI does: 3 at full size, and 1 for nano.
     rank = max(1, model.config.width // 80) * (4 if "hashed-lora" in s.method else 1)
     tuning = Tuning(
@@ -81,11 +91,10 @@ def tuning_for(model: Detector, data: Dataset, s: TrainSettings) -> Tuning:
         classes=data.classes,
         words=list(data.wording.values()),
         tiling=tiling_for(model, s, data),
-        seed=data.seed,
-        cutoff=data.cutoff or 0.0,
         base=old.base if old else model.source,
         fingerprint=old.fingerprint if old else fingerprint(model),
         chosen_on=chosen_on,
+        trained=sorted(data.trained.union(old.trained if old else [])),
     )
     fixed = {"method": "", **ONLY_FOR, "words": "bias"}  # `bias` has a vector for each token
     for name, methods in fixed.items() if old else []:

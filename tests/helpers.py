@@ -167,7 +167,7 @@ def labelled(file, images=None, **flags):
     )
 
 
-def write_coco(path, boxes, size=(128, 128), classes=("car",), images=None):
+def write_coco(path, boxes, size=(128, 128), classes=("car",), images=None, pictures=True):
     """`boxes` has a list for each image, of (class number, x, y, w, h[, other fields])."""
     images = images or path.parent
     for folder in (path.parent, images):
@@ -176,7 +176,8 @@ def write_coco(path, boxes, size=(128, 128), classes=("car",), images=None):
     coco |= {"images": [], "annotations": []}
     for id, rows in enumerate(boxes):
         name = f"{path.stem}-{id}.png"
-        Image.new("RGB", size, (id % 256, 90, 90)).save(images / name)
+        if pictures:
+            Image.new("RGB", size, (id % 256, 90 + id // 256, 90)).save(images / name)
         coco["images"].append({"id": id, "file_name": name, "width": size[0], "height": size[1]})
         for label, x, y, w, h, *more in rows:
             row = {"image_id": id, "category_id": label, "bbox": [x, y, w, h]}

@@ -26,9 +26,11 @@ from helpers import (
 )
 from PIL import Image
 from safetensors.torch import load_file
+from torchvision.ops import box_iou
 
 import mpi
 from mpi.data.images import read_image
+from mpi.data.scenes import write_scenes
 from mpi.data.splits import read_split
 from mpi.data.tiles import Tiling
 
@@ -63,6 +65,32 @@ def test_the_demo_raises_the_score(tmp_path, monkeypatch, capsys):
     assert log[1]["lr"] < log[2]["lr"] < log[3]["lr"] < log[4]["lr"] > log[5]["lr"]  # the warm-up
     assert metrics["mAP"] > metrics["zero_shot"]["mAP"] >= 10
     assert "33,720 trainable of 2,121,408 parameters" in capsys.readouterr().out
+
+
+def test_the_table_counts_what_detect_returns(tmp_path):
+    data, run = write_scenes(tmp_path / "data", {"train": 4, "val": 20}), tmp_path / "run"
+    train(data=data, weights="nano", tile=128, max_steps=2, batch_size=2, out=run)
+    table, model = read_json(run / "metrics.json")["detected"], mpi.load(tuned=run)
+    assert model.tuning.thresholds == {name: x["threshold"] for name, x in table.items()}
+    assert len(set(model.tuning.thresholds.values())) > 2
+
+    photos = read_split(data, "val").photos
+    found = mpi.detect(model, [photo.path for photo in photos])
+    for label, name in enumerate(CLASSES):
+        hits = reported = boxes = 0
+        for photo, own in zip(photos, found, strict=True):
+            true = torch.tensor(photo.boxes[photo.labels == label])
+            hits += int((box_iou(true, own.boxes[own.labels == label]) >= 0.5).any(1).sum())
+            reported, boxes = reported + int((own.labels == label).sum()), boxes + len(true)
+        counted = [boxes, 100 * hits / reported if reported else None, 100 * hits / boxes]
+        assert [table[name][x] for x in ("boxes", "precision", "recall")] == pytest.approx(counted)
+
+    evaluate(data=data, tuned=run, out=tmp_path / "again")
+    assert read_json(tmp_path / "again/metrics.json")["detected"] == table
+    evaluate("--images", *[x.path for x in photos], tuned=run, pictures=0, out=tmp_path / "json")
+    assert len(read_json(tmp_path / "json/detections.json")) == sum(len(x.scores) for x in found)
+    assert not list(tmp_path.glob("json/*.png"))
+    assert mpi.detect(model, photos[0].path, threshold=0.1).scores.min() < found[0].scores.min()
 
 
 def test_eval_repeats_a_runs_scores(run, scenes, tmp_path):

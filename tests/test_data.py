@@ -120,7 +120,7 @@ def test_without_a_validation_split_a_fifth_is_held_out_by_seed(file, images, tm
 
     assert sorted(ids("train", 0) + ids("val", 0)) == list(range(20))
     assert ids("val", 0) == ids("val", 0) != ids("val", 1)
-    assert "4 of 20 images (held out)" in read_split(tmp_path, "val").notes[-1]
+    assert "4 of 20 images are held out" in read_split(tmp_path, "val").notes[-1]
 
 
 def test_classes_are_matched_by_name(scenes, run, tmp_path):
@@ -138,7 +138,7 @@ def test_classes_are_matched_by_name(scenes, run, tmp_path):
 def test_bad_boxes_are_counted(tmp_path):
     bad = [
         (0, 5, 5, 0, 9),
-        (0, 5, 5, 9, -1),
+        (0, 5, 5, 9, 0),
         (0, 200, 5, 9, 9),
         (0, math.nan, 5, 9, 9),
         (0, 5, 5, math.inf, 9),

@@ -229,3 +229,19 @@ def test_the_miniature_finds_each_object_of_an_enlarged_scene(nano, factor):
         labels = torch.tensor([CLASSES.index(name) for name, _ in objects])
         right = (box_iou(truth, found.boxes) > 0.5) & (labels[:, None] == found.labels)
         assert right.sum(1).tolist() == [1] * len(objects)
+
+
+def test_only_the_classes_that_are_asked_for_compete(run, scenes):
+    model, paths = mpi.load(tuned=run), sorted(scenes.glob("images/val*"))
+    label = CLASSES.index("bicycle")
+    among_all = sum(int((x.labels == label).sum()) for x in mpi.detect(model, paths, threshold=0.1))
+    assert sum(len(x.labels) for x in mpi.detect(model, paths, ["bicycle"], 0.1)) > among_all
+
+
+def test_one_bad_file_does_not_lose_a_list(nano, scenes, tmp_path, capsys):
+    (tmp_path / "empty.png").write_bytes(b"")
+    paths = [tmp_path / "empty.png", scenes / "images/val-1.png", tmp_path / "gone.png"]
+    first, second, third = mpi.detect(nano, paths, CLASSES)
+    assert first is third is None and len(second.boxes) and "gone.png" in capsys.readouterr().out
+    with pytest.raises(InputError, match="empty.png"):
+        mpi.detect(nano, paths[0], CLASSES)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, close, losses, read_json, train, train_only
+from helpers import ROOT, close, losses, read_json, train, train_only, write_coco
 
 import mpi
 from mpi.data.images import read_image
@@ -102,7 +102,7 @@ def test_format_1_holds_out_by_place_and_does_not_call_that_held_out(scenes, tmp
     (data / "val.json").unlink()
     val = read_split(data, "val", tuned=mpi.load(tuned=FORMAT_1).tuning)
     assert [photo.id for photo in val.photos] == [7]  # as random.Random(0).sample(range(8), 1)
-    assert "may have been tuned on" in val.name and "held out" not in val.name + str(val.notes)
+    assert "does not list the photos" in val.name and "held out" not in val.name
 
 
 def test_format_1_keeps_its_prompt(tmp_path, nano):
@@ -115,3 +115,20 @@ def test_format_1_keeps_its_prompt(tmp_path, nano):
         == nano.prompt(["trafficlight"]).ids.tolist()
         != nano.prompt(["TrafficLight"]).ids.tolist()
     )
+
+
+def test_files_that_were_tuned_on_foreign_names_keep_their_words(tmp_path):
+    tensors, about = (read(FORMAT_1 / "tuned.safetensors") for read in (read_tensors, read_about))
+    about["tuning"]["classes"] = ["车辆"]
+    write_tensors(tmp_path / "tuned.safetensors", tensors, about)
+    write_coco(tmp_path / "data/a.json", [[(0, 9, 9, 20, 20)]] * 5, classes=["车辆"])
+    train_only(tuned=tmp_path, data=tmp_path / "data", max_steps=1, out=tmp_path / "next")
+    then, now = (mpi.load(tuned=x).prompt().ids for x in (tmp_path, tmp_path / "next"))
+    assert torch.equal(then, now)
+
+
+def test_old_models_keep_their_threshold(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/format_3.zip", tmp_path)
+    for model in (mpi.load(tuned=FORMAT_1), mpi.load(tuned=tmp_path)):
+        default, given = (mpi.detect(model, IMAGE, threshold=x).scores for x in (None, 0.3))
+        assert len(default) and torch.equal(default, given)

@@ -1,11 +1,13 @@
 """What tuning chooses to show the model, and what large inputs cost."""
 
+import json
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from helpers import evaluate, train_only, write_coco
+from helpers import evaluate, read_json, train_only, write_coco
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,6 +18,7 @@ from mpi.data.batches import Batches
 from mpi.data.coco import read_coco
 from mpi.data.geometry import describe, fit
 from mpi.data.images import prefetch
+from mpi.data.scenes import write_scenes
 from mpi.data.tiles import Tiling
 from mpi.gdino.detections import Detections
 from mpi.results.merging import Seen
@@ -73,7 +76,7 @@ def test_any_data_gets_an_input_like_those_of_pretraining(tmp_path_factory, trai
 def test_a_run_says_and_stores_its_geometry(scenes, tmp_path, capsys):
     train_only(data=scenes, weights="nano", max_steps=1, batch_size=1, out=tmp_path)
     tiling, data = mpi.load(tuned=tmp_path).tuning.tiling, read_coco(scenes / "train.json")
-    assert tiling == fit(data, NANO) and tiling.tile == (64, 64)
+    assert tiling == replace(fit(data, NANO), photo=224) and tiling.tile == (64, 64)
     assert describe(tiling, data) in capsys.readouterr().out
 
 
@@ -89,7 +92,7 @@ def test_a_model_of_any_shape_tunes_on_photos_that_are_not_square(nano, scenes, 
 def test_a_small_tile_may_be_enlarged(scenes, tmp_path):
     flags = {"data": scenes, "weights": "nano", "max_steps": 1, "batch_size": 1}
     train_only(**flags, tile=64, enlarge=2, out=tmp_path)
-    assert mpi.load(tuned=tmp_path).tuning.tiling == Tiling((64, 64), NANO, 16)
+    assert mpi.load(tuned=tmp_path).tuning.tiling == Tiling((64, 64), NANO, 16, photo=224)
 
 
 def test_an_absurd_overlap_is_refused_with_its_count(tmp_path):
@@ -99,12 +102,116 @@ def test_an_absurd_overlap_is_refused_with_its_count(tmp_path):
         evaluate(**flags, overlap=799, out=tmp_path / "out")
 
 
-@pytest.mark.parametrize(("side", "workers"), [(3000, 8), (10_000, 1)])
-def test_large_photos_get_fewer_workers(tmp_path, side, workers):
-    batches = Batches(data_of(tmp_path, (side, side), [50]), Tiling((800, 800), (800, 800), 150), 1)
-    with mock.patch("mpi.data.batches.prefetch", side_effect=prefetch) as started:
-        batches.load(range(1), workers=8)
-    assert started.call_args.args[2] == workers
+def resized(source, folder, factor):
+    """The validation split, with its photos and boxes at another size."""
+    coco = read_json(source / "val.json")
+    folder.mkdir()
+    for x in coco["images"]:
+        x["width"], x["height"] = size = round(factor * x["width"]), round(factor * x["height"])
+        Image.open(next(source.rglob(x["file_name"]))).resize(size).save(folder / x["file_name"])
+    for row in coco["annotations"]:
+        row["bbox"], row["area"] = [factor * x for x in row["bbox"]], None
+    (folder / "val.json").write_text(json.dumps(coco))
+    return folder
+
+
+def test_a_smaller_photo_scores_as_if_enlarged_by_hand(run, scenes, tmp_path):
+    large = resized(scenes, tmp_path / "large", 4)
+    flags = {"annotations": large / "val.json", "val_annotations": large / "val.json"}
+    train_only(**flags, images=large, tuned=run, enlarge=0.5, max_steps=1, out=tmp_path / "run")
+    half = resized(large, tmp_path / "half", 0.5)
+
+    def score(data, **flags):
+        out = tmp_path / f"{data.name}-{flags.get('enlarge')}"
+        evaluate(data=data, tuned=tmp_path / "run", out=out, **flags)
+        return read_json(out / "metrics.json")["coco_mAP"]
+
+    by_hand = score(resized(half, tmp_path / "by-hand", 2))
+    assert by_hand > 30 and score(half) == pytest.approx(by_hand, abs=3)
+    assert score(half, enlarge=1) == score(half) > score(half, enlarge=0.5) + 10
+
+
+def test_only_the_inputs_shape_is_fixed(run, scenes, tmp_path):
+    def tile(**flags):
+        out = tmp_path / str(len(list(tmp_path.iterdir())))
+        train_only(tuned=flags.pop("tuned", run), max_steps=1, batch_size=1, out=out, **flags)
+        tiling = mpi.load(tuned=out).tuning.tiling
+        assert tiling.shown == NANO
+        return tiling.tile[0]
+
+    assert tile(enlarge=4) == 32
+    assert tile(tuned=tmp_path / "0") == 32  # the same photos keep their scale
+    assert tile(data=write_scenes(tmp_path / "large", {"train": 5}, (30, 44))) == 128
+    assert tile(tile=100) == 100
+    with pytest.raises(SystemExit, match="input is 128x128 px: give --enlarge without --tile"):
+        tile(tile=100, enlarge=2)
+    with pytest.raises(SystemExit, match="lower --enlarge"):
+        tile(enlarge=20)
+
+
+@pytest.mark.parametrize("side", [1000, 3500, 11_000])
+def test_a_tiles_share_of_the_decoding_does_not_grow_with_the_photo(tmp_path, side):
+    places = range(0, side - 50, 300)
+    boxes = [(0, x, y, 20, 20) for x in places for y in places]
+    data = read_coco(write_coco(tmp_path / "a.json", [boxes] * 3, (side, side), pictures=False))
+    batches = Batches(data, Tiling((800, 800), NANO, 150), 8)
+    with (
+        mock.patch("mpi.data.images.read_image", return_value=Image.new("RGB", (1, 1))) as read,
+        mock.patch.object(Tiling, "crop", return_value=np.zeros((128, 128, 3))),
+    ):
+        tiles = sum(len(batch.pixels) for batch in batches.load(range(batches.per_epoch)))
+    assert tiles == len(batches.tiles) and read.call_count * side**2 / tiles < 5e6
+
+
+def test_large_photos_are_not_all_decoded_at_once():
+    def ahead(sizes):
+        next(prefetch(str, sizes := iter(sizes), workers=8, pixels=float))
+        return 100 - len(list(sizes))
+
+    assert ahead([120e6] * 100) == 2 and ahead([1e6] * 99 + [120e6]) > 8
+
+
+def test_photos_without_objects_are_trained_on(tmp_path):
+    data = read_coco(write_coco(tmp_path / "a.json", [[(0, 9, 9, 20, 20)]] * 4 + [[]] * 3))
+    tiles = Batches(data, Tiling((64, 64), NANO, 16), 8).tiles
+    assert {photo.id for photo, _ in tiles} == set(range(7))
+
+
+@pytest.mark.parametrize(
+    ("options", "boxes", "message"),
+    [
+        ({"classes": [f"c{i}" for i in range(3000)]}, 3000, "fill the prompt's 256 tokens"),
+        ({}, 10_000, "over 2000 boxes in one tile: raise --enlarge"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused_before_training(tmp_path, options, boxes, message):
+    rows = [(i * len(options), i % 100, i // 100, 3, 3) for i in range(boxes)]
+    write_coco(tmp_path / "data/a.json", [rows[:: 1 + 9 * len(options)]] * 2, **options)
+    with pytest.raises(SystemExit, match=message):
+        train_only(data=tmp_path / "data", weights="nano", out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_labelled_photo_past_the_limit_is_refused_before_any_work(tmp_path):
+    file = write_coco(tmp_path / "a.json", [[(0, 9, 9, 20, 20)]] * 2)
+    (tmp_path / "a-1.png").write_bytes(b"P5 30000 20000 255 ")
+    with pytest.raises(SystemExit, match="a-1.png is over the limit"):
+        evaluate(data=file.parent, weights="nano", out=tmp_path / "out")
+
+
+@given(st.integers(0, 999))
+def test_merging_by_regions_changes_almost_nothing(seed):
+    torch.manual_seed(seed)
+    tiling = Tiling((64, 64), NANO, 16)
+    windows, sides = tiling.windows(300, 200), torch.tensor([1, 1, 0.4, 0.4])
+    found = [[torch.rand(30, 4) * sides, torch.rand(30, 3)] for _ in windows]
+    seen = Seen(0, (300, 200), tiling, windows, found)
+    for merge in (seen.pairs, lambda: seen.objects([0.3] * 3)):
+        whole = {*merge().scores.tolist()}
+        with mock.patch("mpi.results.merging.REGION", 100):
+            by_regions = merge().scores.tolist()
+        assert by_regions == sorted(by_regions, reverse=True)
+        assert len(whole ^ {*by_regions}) <= len(whole) / 100
 
 
 def test_a_zoom_costs_a_thumbnail(tmp_path):

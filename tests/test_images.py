@@ -64,3 +64,11 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     (tmp_path / "huge.pgm").write_bytes(b"P5 %d %d 255 " % (side, side))
     with pytest.raises(InputError, match="huge.pgm .*limit of 500000000 pixels"):
         read_image(tmp_path / "huge.pgm")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_pillows_own_limit_is_left_as_it_is(tmp_path, suffix, recwarn):
+    assert Image.MAX_IMAGE_PIXELS == 1024**3 // 12  # its default, though mpi is imported
+    Image.new("1", (14_000, 13_000)).save(path := tmp_path / f"large.{suffix}")
+    assert read_image(path).size == (14_000, 13_000) and not recwarn.list
+    assert Image.MAX_IMAGE_PIXELS == 1024**3 // 12

@@ -12,9 +12,11 @@ from pycocotools.cocoeval import COCOeval
 
 from mpi.data.coco import read_coco
 from mpi.gdino.detections import Detections
-from mpi.results.metrics import errors, score
+from mpi.results.metrics import errors
 from mpi.results.rows import read_results
 from mpi.run.report import score_lines
+from mpi.run.scoring import assess
+from mpi.settings import OURS
 
 SODA = ROOT / "tests/reference/soda_eval"
 
@@ -28,7 +30,8 @@ def scored(folder, truth, found, **options):
         for label, *box, confidence in own
     ]
     (folder / "found.json").write_text(json.dumps(rows))
-    return score(data, read_results(folder / "found.json", data, data.photos))
+    found = read_results(folder / "found.json", data, data.photos)
+    return assess(data, found, found, None, OURS).scores
 
 
 def test_the_official_evaluator(tmp_path, capsys):
@@ -109,7 +112,21 @@ def test_the_best_f1_by_hand(tmp_path):
     found = [(*truth[0], 0.9), (*false, 0.8), (*truth[1], 0.7), (*truth[2], 0.5)]
     found += [(0, 20 * i, 300, 10, 10, 0.5) for i in range(5)]  # no threshold leaves just these out
     best = scored(tmp_path, [truth], [found])["best_f1"]["car"]
-    assert best == pytest.approx({"precision": 200 / 3, "recall": 50, "threshold": 0.7})
+    assert best == pytest.approx({"boxes": 4, "precision": 200 / 3, "recall": 50, "threshold": 0.7})
+
+
+@pytest.mark.parametrize(("boxes", "threshold", "precision"), [(19, 0.3, 50), (20, 0.51, 100)])
+def test_a_threshold_is_chosen_only_from_enough_boxes(tmp_path, boxes, threshold, precision):
+    truth = [(0, 20 * i, 5, 10, 10) for i in range(boxes)]
+    found = [(*box, 0.9) for box in truth] + [(0, x, 99, 10, 10, 0.5) for _, x, *_ in truth]
+    counted = {"boxes": boxes, "precision": precision, "recall": 100, "threshold": threshold}
+    assert scored(tmp_path, [truth], [found])["detected"]["car"] == counted
+
+
+def test_all_sizes_come_first_except_in_the_papers_table(tmp_path):
+    runs = {"run": scored(tmp_path, [[(0, 5, 5, 12, 12)]], [[]])}
+    ours, papers = (score_lines(runs, paper)[1].split()[0] for paper in (False, True))
+    assert (ours, papers) == ("coco_mAP", "mAP")
 
 
 def test_any_name_keeps_the_columns_straight(tmp_path):

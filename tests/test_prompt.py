@@ -54,7 +54,6 @@ def test_every_class_owns_exactly_its_spelling(classes):
         (["Car", "bus", "car"], "'Car' and 'car'"),
         (["a_b", "a b"], "'a_b' and 'a b'"),
         (["car", ""], "class ''"),
-        ("car", "list of names"),
         ([], "list of names"),
     ],
 )

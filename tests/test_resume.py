@@ -322,7 +322,7 @@ def test_a_tuned_file_is_trained_further_on_other_classes(flags, tmp_path, metho
     other = write_coco(tmp_path / "other/a.json", [[(0, 9, 9, 20, 20)]] * 5, classes=["drone"])
     train_only(tuned=flags["out"], data=other.parent, max_steps=1, out=tmp_path / "next")
     tuning = mpi.load("nano", tmp_path / "next").tuning
-    assert (tuning.method, tuning.classes, tuning.tiling.tile) == (method, ["drone"], (64, 64))
+    assert (tuning.method, tuning.classes, tuning.tiling.tile) == (method, ["drone"], (85, 85))
 
 
 @pytest.mark.parametrize("length", [0, 900], ids=["no header", "cut short"])

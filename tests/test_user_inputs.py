@@ -2,22 +2,30 @@
 
 import json
 import math
-import random
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import ROOT, evaluate, labelled, read_json, train, train_only, write_coco
+from helpers import (
+    CLASSES,
+    ROOT,
+    close,
+    evaluate,
+    labelled,
+    read_json,
+    train,
+    train_only,
+    write_coco,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 import mpi
 from mpi.data.coco import read_coco
-from mpi.data.dataset import in_words
+from mpi.data.dataset import in_words, typed_classes
 from mpi.data.images import read_image
-from mpi.data.splits import hold_out, read_split, training_splits
+from mpi.data.splits import read_split, training_splits
 from mpi.errors import InputError
 from mpi.settings import TrainSettings
 
@@ -29,12 +37,13 @@ BOX = (0, 10, 10, 20, 20)
 @pytest.mark.parametrize(
     ("sample", "labels", "found"),
     [
-        ("rotated_boxes", "instances_default.json", "exact.json"),
-        ("uncertain_flag", "beach_set_test.json", "sure.json"),
+        ("rotated_boxes", "annotations/instances_default.json", "exact.json"),
+        ("uncertain_flag", "annotations/beach_set_test.json", "sure.json"),
+        ("recoverable_boxes", "train.json", "exact.json"),
     ],
 )
 def test_the_right_boxes_score_100(sample, labels, found, tmp_path):
-    labels = SAMPLES / sample / "data/annotations" / labels
+    labels = SAMPLES / sample / "data" / labels
     evaluate(annotations=labels, detections=SAMPLES / sample / found, out=tmp_path)
     assert read_json(tmp_path / "metrics.json")["mAP"] == pytest.approx(100)
 
@@ -62,9 +71,11 @@ def test_a_turned_box_becomes_the_one_around_its_corners(tmp_path_factory, degre
         ("uncertain_flag", ["data/train\n", "ignore regions from `uncertain`: 2"]),
         ("narrow_16_bit", ["12         13  vehicle: vehicle"]),
         ("split_image_folders", ["images/train\n", "images/val\n"]),
-        ("same_image_both_splits", ["2 of 10 images (held out)"]),
+        ("same_image_both_splits", ["2 of 10 images are held out"]),
         ("default_subset_dropped", ["images/Train\n", "not used: ", "instances_default.json"]),
         ("missing_category_id", ["no class or no image: 1"]),
+        ("wrapper_folder", ["my-export-v2/dataset/train\n", "my-export-v2/dataset/val\n"]),
+        ("respelled_files", ["result.json: 5 images"]),
         ("truncated_jpeg", ["check1.jpg", "1 of 2 images could not be decoded"]),
     ],
 )
@@ -102,21 +113,6 @@ def test_a_folder_loses_only_what_cannot_be_read(tmp_path, capsys):
     assert best["image_id"] == str(photos / "sign.png")
 
 
-@given(st.integers(0, 99), st.integers(2, 40), st.integers(0, 40))
-def test_no_trained_file_is_held_out_when_an_export_is_reordered_or_grows(seed, count, more):
-    data = read_coco(SAMPLES / "same_image_both_splits/data/all.json")
-    photos = [replace(data.photos[0], name=f"{i}.png") for i in range(count + more)]
-    trained, held = hold_out(replace(data, photos=2 * photos[:count], seed=seed, cutoff=None))
-    moved = [replace(photo, name=f"upload/{photo.name}") for photo in photos]
-    random.Random(seed).shuffle(moved)
-    _, later = hold_out(replace(trained, photos=moved))
-
-    def files(split):
-        return {photo.name.removeprefix("upload/") for photo in split.photos}
-
-    assert files(held) <= files(later) and not files(later) & files(trained)
-
-
 def test_eval_takes_the_held_out_files_from_the_tuned_file(tmp_path):
     file = write_coco(tmp_path / "data/a.json", [[BOX]] * 10)
     train_only(data=file.parent, seed=3, out=tmp_path / "run", **SHORT)
@@ -145,14 +141,14 @@ def test_validation_boxes_are_never_scored_on_training_pictures_of_the_same_name
         training_splits(TrainSettings(**flags))
     for found in [flags | {"val_images": tmp_path / "val"}, {"data": tmp_path}]:
         _, val = training_splits(TrainSettings(**found))
-        assert val.photos[0].path.parent.name == "val" and "also trained" not in val.name
+        assert val.photos[0].path.parent.name == "val" and "were trained" not in val.name
 
 
 def test_given_splits_that_share_files_are_reported(tmp_path):
     two_splits(tmp_path, BOX)
     shutil.copy(tmp_path / "train/a-0.png", tmp_path / "val")
     _, val = training_splits(TrainSettings(data=tmp_path))
-    assert "1 of 1 validation images are also trained on" in val.name
+    assert "1 of 1 images were trained on" in val.name
 
 
 def test_a_split_with_a_missing_image_does_not_borrow_another_splits(tmp_path):
@@ -241,3 +237,134 @@ def test_classes_are_chosen_and_reworded_and_the_file_keeps_them(tmp_path, capsy
     assert list(scores(weights="nano", classes="Dog=vehicle")) == ["Dog"]
     train_only(data=data, tuned=run, max_steps=1, batch_size=1, out=tmp_path / "further")
     assert mpi.load(tuned=tmp_path / "further").tuning.wording == model.tuning.wording
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_the_folder_of_one_split_is_scored_whole(run, tmp_path, capsys, split):
+    evaluate(tuned=run, data=SAMPLES / "one_split_folder/data/test", split=split, out=tmp_path)
+    assert "_annotations.coco.json, 5 images" in capsys.readouterr().out
+
+
+def test_a_wrappers_name_is_no_split(tmp_path):
+    for split, count in [("train", 3), ("valid", 2)]:
+        write_coco(tmp_path / f"train-set/a/b/c/d/e/{split}/labels.json", [[BOX]] * count)
+    assert [len(read_split(tmp_path, split).photos) for split in ("train", "val")] == [3, 2]
+
+
+def test_a_class_that_is_mostly_dropped_stops_the_run(tmp_path):
+    flags = {"data": SAMPLES / "masks_marked_crowd/data", "out": tmp_path / "run", **SHORT}
+    with pytest.raises(SystemExit, match="most boxes of .*`iscrowd`.*--crowds objects"):
+        train_only(**flags)
+    taught = {}
+    for crowds in ("objects", "ignore"):
+        data, _ = training_splits(TrainSettings(data=flags["data"], crowds=crowds))
+        taught[crowds] = len(set(data.objects()[0]))
+    assert taught == {"objects": 3, "ignore": 2}
+
+    boxes = [BOX, (1, 5, 5, 9, 9), (1, 500, 5, 9, 9), (1, 5, 5, 0, 0)]
+    flags["data"] = write_coco(tmp_path / "b/a.json", [boxes] * 5, classes=["car", "bus"]).parent
+    with pytest.raises(SystemExit, match="'bus' .*outside the image: 5.*empty: 5.*--classes"):
+        train_only(**flags, crowds="objects")
+    train_only(**flags, classes="car")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"bbox": [4, 5, -3, -2]},
+        {"bbox": [4, 3, -3, 2]},
+        {"bbox": [], "segmentation": [[1, 3, 2, 3, 2, 4], [3, 4, 4, 4, 4, 5]]},
+        {"bbox": [0, 0, 0, 0], "segmentation": [1, 3, 4, 3, 4, 5]},
+        {"segmentation": {"size": [8, 8], "counts": [11, 2, 6, 2, 6, 2, 35]}},
+        {"bbox": None, "segmentation": {"size": [8, 8], "counts": ";26000m0"}},
+    ],
+)
+def test_a_box_is_recovered(tmp_path, row):
+    coco = read_json(file := write_coco(tmp_path / "a.json", [[]], (8, 8)))
+    file.write_text(json.dumps(coco | {"annotations": [row | {"image_id": 0, "category_id": 0}]}))
+    assert read_coco(file).photos[0].boxes.tolist() == [[1, 3, 4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("car . traffic light . bus .", ["car", "traffic light", "bus"]),
+        ("a car. a bus.", ["a car", "a bus"]),
+        ("car.bus", ["car", "bus"]),
+        ("car; bus", ["car", "bus"]),
+        ("St. Bernard, poodle", ["St. Bernard", "poodle"]),
+        ("St. Bernard . poodle .", ["St. Bernard", "poodle"]),
+        ("E. coli. 1.5 l bottle", ["E. coli", "1.5 l bottle"]),
+        ("misc. vehicle,", ["misc. vehicle"]),
+    ],
+)
+def test_typed_classes(text, names):
+    assert list(typed_classes(text)) == names
+
+
+def test_a_dotted_prompt_finds_what_commas_find(tmp_path, nano):
+    photo, names = SAMPLES / "dotted_prompt/street.jpg", ["vehicle", "people", "rider"]
+    for out, classes in [("dots", "vehicle . people . rider ."), ("commas", ",".join(names))]:
+        evaluate(weights="nano", images=photo, classes=classes, out=tmp_path / out)
+    dots, commas = (read_json(tmp_path / out / "detections.json") for out in ("dots", "commas"))
+    assert dots and dots == commas
+    for classes in ["vehicle. people. rider.", [f"{name}." for name in names]]:
+        assert mpi.detect(nano, photo, classes).scores.tolist() == pytest.approx(
+            [row["score"] for row in dots]
+        )
+
+
+def test_names_that_bert_cannot_read_need_english_words(tmp_path, nano):
+    flags = {"data": SAMPLES / "foreign_names/data", "out": tmp_path, **SHORT}
+    with pytest.raises(SystemExit, match='cannot read .* --classes "车辆=WORDS'):
+        train_only(**flags)
+    train_only(**flags, classes="车辆=vehicle,行人=people,骑手=rider")
+    assert mpi.load(tuned=tmp_path).tuning.wording["骑手"] == "rider"
+    for name in ("машина", "🚗"):
+        with pytest.raises(InputError, match="cannot read"):
+            nano.prompt([name])
+    assert nano.prompt(["vélo"]).ids.tolist() == nano.prompt(["velo"]).ids.tolist()
+
+
+def test_a_respelled_name_needs_just_one_match(tmp_path):
+    file = write_coco(tmp_path / "a.json", [[BOX]])
+    file.write_text(file.read_text().replace("a-0.png", "Sub%20Dir/caf\\u00e9.png"))
+    (tmp_path / "sub dir").mkdir()
+    path = (tmp_path / "a-0.png").rename(tmp_path / "sub dir/cafe\u0301.PNG")
+    assert labelled(file).photos[0].path.samefile(path)
+    if not (twin := path.with_name("CAFE\u0301.png")).exists():  # if the file system tells case
+        shutil.copy(path, twin)
+        with pytest.raises(InputError, match="1 of 1 images are missing"):
+            labelled(file)
+
+
+def test_a_dead_column_changes_no_detection(nano):
+    photos = [SAMPLES / f"dead_column/{name}.png" for name in ("dead", "clean")]
+    dead, clean = mpi.detect(nano, photos, CLASSES)
+    assert len(clean.labels) and dead.labels.tolist() == clean.labels.tolist()
+    close(dead.boxes, clean.boxes, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        (np.s_[:, 40], 0),
+        (np.s_[:, 40:43], 65_535),
+        (np.s_[0], 16_383),
+        (np.s_[5::20, 7::20], 9_000),
+        (np.s_[:, :30], 0),
+        (np.s_[:30], -9999.0),
+        (np.s_[:30], np.nan),
+    ],
+)
+def test_a_sensors_defects_leave_the_rest_of_the_picture(place, value):
+    clean = np.add.outer(np.arange(100) % 7, 3 * abs(np.arange(100) % 50 - 25)) + 7000
+    broken, sound = clean.astype(np.float32 if isinstance(value, float) else np.uint16), clean > 0
+    broken[place], sound[place] = value, False
+    assert np.array_equal(*(np.asarray(read_image(x))[sound] for x in (broken, clean)))
+
+
+def test_a_tiny_hot_target_is_not_clipped():
+    frame = np.random.default_rng(0).integers(7000, 7100, (512, 640)).astype(np.uint16)
+    frame[200:203, 300:303] = [[7300], [7400], [7400]]
+    assert np.asarray(read_image(frame))[200:202, 301, 0].tolist() == [191, 255]

@@ -1,7 +1,9 @@
 """Training batches, cut from the photos as they are needed. Each follows from the seed and step."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, count, groupby, islice, tee, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +11,15 @@ import torch
 from torchvision.ops import box_convert
 
 from mpi.data.dataset import Dataset, Photo
-from mpi.data.images import Reader, affordable, prefetch
+from mpi.data.images import Reader, prefetch
 from mpi.data.tiles import Tiling, Window
 from mpi.devices import share
-from mpi.errors import InputError
+from mpi.errors import refuse
 from mpi.loss import Target
 from mpi.settings import Protocol
 
 Tile = tuple[Photo, Window]
+MOST_BOXES = 2000  # in a tile: each makes two denoising queries, and they all attend to each other
 
 
 class Batch(NamedTuple):
@@ -38,26 +41,39 @@ def clip_boxes(photo: Photo, windows: list[Window]) -> tuple[np.ndarray, np.ndar
 
 def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
     """Every tile with an object, and a few without, so that background is taught."""
-    tiles, empty, protocol = [], [], tiling.protocol
+    tiles, empty, bare, protocol = [], [], [], tiling.protocol
+    rng = np.random.default_rng(seed)
     for photo in data.photos:
         extent = photo.size
         if protocol.annotated_only:  # the grid ends just past the last annotation
             last = (photo.boxes[:, 2:].max(0, initial=0) + 5).clip(tiling.tile).astype(int)
             extent = tuple(np.minimum(last, photo.size).tolist())
         all_windows = tiling.windows(*extent)
+        if not len(photo.boxes):
+            bare.append([(photo, all_windows[i]) for i in rng.permutation(len(all_windows))])
+            continue
         for start in range(0, len(all_windows), 64):  # a few at a time, to bound the memory
             windows = all_windows[start : start + 64]
             cut, seen = clip_boxes(photo, windows)
             sides = cut[..., 2:] - cut[..., :2]
             if protocol.annotated_only:  # and keeps each tile that an object touches at all
                 seen = (sides > 0).all(-1) & (photo.labels >= 0)
-            wanted = (seen & (sides.max(-1) >= [[window.least] for window in windows])).any(1)
-            tiles += [(photo, windows[i]) for i in np.flatnonzero(wanted)]
+            counts = (seen & (sides.max(-1) >= [[window.least] for window in windows])).sum(1)
+            crowded = f"{photo.path} has over {MOST_BOXES} boxes in one tile: raise --enlarge"
+            refuse(counts.max() > MOST_BOXES, crowded)
+            tiles += [(photo, windows[i]) for i in np.flatnonzero(counts)]
             empty += [(photo, windows[i]) for i in np.flatnonzero(~seen.any(1))]
-    if not tiles:
-        raise InputError(f"{data.name} has no box to train on")
-    order = np.random.default_rng(seed).permutation(len(empty))
-    return tiles + [empty[i] for i in order[: math.ceil(len(tiles) / 8)] if not tiling.paper]
+    refuse(not tiles, f"{data.name} has no box to train on")
+    background = [empty[i] for i in rng.permutation(len(empty))[: math.ceil(len(tiles) / 8)]]
+    # Photos with no object are there to teach away false alarms, and may fill half of an epoch.
+    in_turn = chain(*zip_longest(*(bare[i] for i in rng.permutation(len(bare)))))
+    background += islice(filter(None, in_turn), len(tiles))
+    return tiles if tiling.paper else tiles + background
+
+
+def bundle(photo: Photo) -> int:
+    """How many of its tiles come in a row, so that a tile's share of the decoding stays small."""
+    return math.ceil(photo.pixels() / 4e6) or 1
 
 
 def target_of(photo: Photo, window: Window, flipped: bool, protocol: Protocol) -> Target:
@@ -97,21 +113,30 @@ class Batches:
             if index == 0 or step == steps.start:
                 rng = np.random.default_rng([self.seed, epoch])
                 order, flips = rng.permutation(len(self.tiles)), rng.random(len(self.tiles)) < 0.5
+                order = self.bundled(order)
                 moves = rng.uniform(-1, 1, (len(self.tiles), 2)) * self.tiling.protocol.moving_tiles
             chosen = order[index * self.batch_size :][: self.batch_size]
             yield [(*moved(self.tiles[i], moves[i]), flips[i]) for i in chosen]
 
-    def load(self, steps: range, workers: int = 1) -> Iterator[Batch]:
-        """A damaged image keeps its place in the plan, so mending it changes no other tile."""
+    def bundled(self, order: np.ndarray) -> np.ndarray:
+        bundles, counters = defaultdict(list), defaultdict[int, count](count)
+        for i in order:
+            photo = self.tiles[i][0]
+            bundles[id(photo), next(counters[id(photo)]) // bundle(photo)].append(i)
+        return np.concatenate(list(bundles.values()))
 
-        def load_one(job: tuple[int, list[tuple[Photo, Window, bool]]]) -> Batch:
-            (step, tiles), pixels = job, {}
-            for i, (photo, window, flipped) in share(list(enumerate(tiles))):
-                if image := self.reader.read(photo):
-                    pixels[i] = self.tiling.crop(image, window)[:, :: -1 if flipped else 1]
+    def cut(self, tiles: list[tuple[Photo, Window, bool]]) -> list:
+        """Of one photo. A damaged one keeps its place, so mending it changes no other tile."""
+        image, crop = self.reader.read(tiles[0][0]), self.tiling.crop
+        return [image and crop(image, x)[:, :: -1 if flipped else 1] for _, x, flipped in tiles]
+
+    def load(self, steps: range, workers: int = 1) -> Iterator[Batch]:
+        plan, ahead = tee(self.plan(steps))
+        runs = groupby(chain.from_iterable(map(share, ahead)), key=lambda tile: id(tile[0]))
+        jobs = ([x, *islice(run, bundle(x[0]) - 1)] for _, run in runs for x in run)
+        cuts = chain.from_iterable(prefetch(self.cut, jobs, workers, lambda x: x[0][0].pixels()))
+        for step, tiles in zip(steps, plan, strict=True):
+            pixels = {i: x for i in share(range(len(tiles))) if (x := next(cuts)) is not None}
             seed = int(np.random.default_rng([self.seed, step, 1]).integers(2**32))
             targets = [target_of(*tile, self.tiling.protocol) for tile in tiles]
-            return Batch(targets, pixels, self.tiling.shown[::-1], seed)
-
-        workers = affordable(workers, self.data.photos)
-        return prefetch(load_one, zip(steps, self.plan(steps), strict=True), workers)
+            yield Batch(targets, pixels, self.tiling.shown[::-1], seed)

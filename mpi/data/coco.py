@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pycocotools.mask import frPyObjects, toBbox
 
 from mpi.data.dataset import Dataset, Photo, in_words
 from mpi.errors import reading
@@ -29,14 +30,15 @@ def number(value: Any) -> float:
     return float(value) if re.fullmatch(r"-?\d[\d.e-]*", str(value)) else 0
 
 
-def read_coco(path: Path, with_files: bool = False) -> Dataset:
+def read_coco(path: Path, with_files: bool = False, flags: tuple[str, ...] = FLAGS) -> Dataset:
     """The labels alone: a photo's path is only its name in the file."""
     with reading(path, "COCO annotations", (ValueError, KeyError, TypeError, RecursionError)):
         [coco] = entries([json.loads(path.read_bytes())], "images", "annotations", "categories")
         images = by_id(entries(coco["images"], "id", *["file_name"] * with_files), "image")
         categories = by_id(entries(coco["categories"], "id", "name"), "category")
         rows, mended = defaultdict(list), Counter[str]()
-        for row in entries(coco["annotations"], "image_id", "category_id", "bbox"):
+        shape = "segmentation" if any("segmentation" in x for x in coco["annotations"]) else "bbox"
+        for row in entries(coco["annotations"], "image_id", "category_id", shape):
             if row.get("image_id") is None or row.get("category_id") is None:
                 mended["boxes left out as having no class or no image"] += 1
                 continue
@@ -47,17 +49,26 @@ def read_coco(path: Path, with_files: bool = False) -> Dataset:
 
         classes = real_classes(categories, {key(x.get("category_id")) for x in coco["annotations"]})
         labels, photos = {id: label for label, id in enumerate(classes.values())}, []
+        fates = defaultdict[str, Counter[str]](Counter)  # of each category's boxes: "" if taught
         for id, image in images.items():
             size = int(number(image.get("width"))), int(number(image.get("height")))
-            boxes = [read_box(row, labels, size, mended) for row in rows[id]]
+            boxes = [read_box(row, labels, size, flags, mended) for row in rows[id]]
+            for row, (_, fate) in zip(rows[id], boxes, strict=True):
+                fates[key(row["category_id"])][fate] += 1
             name = str(image.get("file_name", id)).replace("\\", "/")
-            table = np.reshape([box for box in boxes if box], (-1, 7))
+            table = np.reshape([box for box, _ in boxes if box], (-1, 7))
             photos.append(Photo(image["id"], Path(name), name, size, table))
         check_box_format(photos)
     ids = [categories.pop(id)["id"] for id in classes.values()]
-    notes = [f"{path}: {what}: {count}" for what, count in mended.items()]
+    mended = sum(fates.values(), mended)
+    notes = [f"{path}: {what}: {count}" for what, count in mended.items() if what]
+    dropped = {
+        name: "; ".join(f"{what}: {count}" for what, count in fates[id].items() if what)
+        for name, id in classes.items()
+        if 2 * fates[id][""] < fates[id].total()
+    }
     wording = {name: in_words(name) for name in classes}
-    return Dataset(str(path), wording, photos, ids, list(categories), notes)
+    return Dataset(str(path), wording, photos, ids, list(categories), notes, dropped)
 
 
 def entries(listed: list[Any], *needed: str) -> list[Entry]:
@@ -91,10 +102,22 @@ def real_classes(categories: dict[str, Entry], used: set[str]) -> dict[str, str]
     return classes
 
 
-def read_box(row: Entry, labels: dict[str, int], size: Any, mended: Counter[str]) -> list[float]:
-    """A row of a photo's table, or nothing."""
-    more = row["attributes"] if isinstance(row.get("attributes"), dict) else {}  # CVAT's
+def bounds(row: Entry) -> list[float]:
+    """x, y, w and h: as given, though drawn from any corner, or else around the polygon or mask."""
     x, y, w, h = (math.nan if v is None else float(v) for v in row.get("bbox") or [0] * 4)
+    if abs(w * h) > 0 or not (outline := row.get("segmentation")):
+        return [min(x, x + w), min(y, y + h), abs(w), abs(h)]
+    if isinstance(outline, dict):
+        unpacked = isinstance(outline["counts"], list)
+        return toBbox(frPyObjects(outline, *outline["size"]) if unpacked else outline).tolist()
+    points = np.hstack(outline).astype(float).reshape(-1, 2)
+    return np.append(points.min(0), np.ptp(points, 0)).tolist() if len(points) else [0] * 4
+
+
+def read_box(row: Entry, labels: dict, size: Any, flags: Any, mended: Counter) -> tuple[list, str]:
+    """A row of a photo's table or nothing, and what became of the box if it is not taught."""
+    more = row["attributes"] if isinstance(row.get("attributes"), dict) else {}  # CVAT's
+    x, y, w, h = bounds(row)
     if min(w, h) > 0 and (angle := math.radians(number(more.get("rotation")))):
         cos, sin = abs(math.cos(angle)), abs(math.sin(angle))  # the upright box around a turned one
         width, height = w * cos + h * sin, w * sin + h * cos
@@ -102,17 +125,16 @@ def read_box(row: Entry, labels: dict[str, int], size: Any, mended: Counter[str]
     outside = x >= (size[0] or math.inf) or y >= (size[1] or math.inf) or min(x + w, y + h) <= 0
     faults = {"not finite": not math.isfinite(x + y + w + h), "empty": w <= 0 or h <= 0}
     if fault := next(filter(faults.get, faults), "outside the image" * outside):
-        mended[f"boxes left out as {fault}"] += 1
-        return []
+        return [], f"boxes left out as {fault}"
     area = float(row.get("area") or w * h)  # a mask's may be smaller than its box
     if not 0 < area <= (w + 1) * (h + 1):
         mended["impossible `area` values replaced by width x height"] += 1
         area = w * h
     label = labels.get(key(row["category_id"]), -1)
-    flags = [f"`{x}`" for x in FLAGS if str(row.get(x) or more.get(x)).lower() in TRUE]
-    if why := ["their category"] * (label < 0) + flags:
-        mended[f"ignore regions from {why[0]}"] += 1
-    return [x, y, x + w, y + h, label, area, bool(why)]
+    why = ["their category"] * (label < 0)
+    why += [f"`{x}`" for x in flags if str(row.get(x) or more.get(x)).lower() in TRUE]
+    fate = f"ignore regions from {why[0]}" if why else ""
+    return [x, y, x + w, y + h, label, area, bool(why)], fate
 
 
 def check_box_format(photos: list[Photo]) -> None:

@@ -3,15 +3,20 @@
 import hashlib
 import random
 import re
+import unicodedata
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
-from mpi.errors import InputError
+from mpi.errors import InputError, refuse
 
 Wording = dict[str, str]  # by each class's name, the words that the model reads
+COMMAS = r"[,;，、\n]|\s\.(?!\w)"
+DOTS = r"(?i)(?<!\b[a-z])(?<!\b(?:st|mt|mr|dr|no))\.(?!\d)"  # but not in St. Bernard, or 1.5
 
 
 @dataclass
@@ -21,11 +26,15 @@ class Photo:
     name: str = ""  # of its file, as the annotations have it
     size: tuple[int, int] = (0, 0)  # width, height
     table: np.ndarray = field(default_factory=lambda: np.zeros((0, 7)))  # a row for each box
+    marks: tuple[str, str] = ("", "")  # by which a model knows it again: see identity.py
 
     def __post_init__(self) -> None:
         self.boxes, self.areas = self.table[:, :4], self.table[:, 5]  # (N, 4), (N,)
         self.labels = self.table[:, 4].astype(int)  # (N,): -1 for a region of no class
         self.ignored = self.table[:, 6] > 0  # (N,): True for crowds and regions to ignore
+
+    def pixels(self) -> int:
+        return self.size[0] * self.size[1]
 
 
 @dataclass
@@ -36,8 +45,9 @@ class Dataset:
     category_ids: list[Any] = field(default_factory=list)  # of each class, as the file has them
     other_ids: list[Any] = field(default_factory=list)  # of categories that are not classes
     notes: list[str] = field(default_factory=list)  # what the user should know of the reading
-    seed: int = 0  # with the cut-off, this says which images were held out: see splits.py
-    cutoff: float | None = 0.0
+    dropped: dict[str, str] = field(default_factory=dict)  # why a class lost most of its boxes
+    trained: set[str] = field(default_factory=set)  # the marks of all that the model is trained on
+    held_out: bool = False  # it is one side of a file that we divided
 
     @property
     def classes(self) -> list[str]:
@@ -47,11 +57,16 @@ class Dataset:
         places = random.Random(seed).sample(range(len(self.photos)), min(count, len(self.photos)))
         return replace(self, photos=[self.photos[i] for i in sorted(places)])
 
+    def take(self, which: Any) -> "Dataset":
+        return replace(self, photos=list(compress(self.photos, which)))
+
+    def marks(self) -> set[str]:
+        return {mark for photo in self.photos for mark in photo.marks}
+
     def objects(self) -> tuple[np.ndarray, np.ndarray]:
         """Each one's label, (N,), and its width and height, (N, 2)."""
         table = np.concatenate([photo.table[~photo.ignored] for photo in self.photos])
-        if not len(table):
-            raise InputError(f"{self.name} has no box to train on")
+        refuse(not len(table), f"{self.name} has no box to train on")
         return table[:, 4], table[:, 2:4] - table[:, :2]
 
     def digest(self) -> str:
@@ -60,21 +75,34 @@ class Dataset:
         return f"{len(self.photos)} images with digest {hashlib.sha256(facts).hexdigest()[:12]}"
 
 
+def folded(name: str) -> str:
+    """The same for names that differ only in URL escapes, letter case or Unicode form."""
+    return unicodedata.normalize("NFKC", unquote(name)).casefold()
+
+
 def in_words(name: str) -> str:
     """OtherVehicle becomes Other Vehicle, and TVMonitor TV Monitor. iPhone and SUVs stay."""
-    return re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
+    return re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name.rstrip(". "))
+
+
+def readable(name: str) -> str:
+    """Its words. BERT knows only English, and can at best spell out another script."""
+    scripts = {unicodedata.name(c, "?")[:5] for c in folded(name) if c.isalpha() or c > "\u2100"}
+    advice = f'give English words for every such class, as in --classes "{name}=WORDS,..."'
+    refuse(scripts - {"LATIN"}, f"the model cannot read {name!r}: {advice}")
+    return in_words(name)
 
 
 def listed(classes: Any) -> list[str]:
-    if isinstance(classes, str) or not classes:
-        raise InputError('give the classes as a list of names, such as ["car", "road sign"]')
-    return list(classes)
+    refuse(not classes, 'give the classes as a list of names, such as ["car", "road sign"]')
+    return list(typed_classes(classes) if isinstance(classes, str) else classes)
 
 
 def typed_classes(text: str) -> Wording:
-    """From "Car,Van=truck", each name with its words, or with "" for its own."""
-    if not (pairs := [name.partition("=") for name in text.split(",") if name.strip()]):
-        raise InputError(f"{text!r} is no list of names")
+    """From "Car,Van=truck" or "car. van.", each name with its words, or with "" for its own."""
+    names = re.split(COMMAS if "," in text else f"{DOTS}|{COMMAS}", text)
+    pairs = [name.partition("=") for name in names if name.strip()]
+    refuse(not pairs, f"{text!r} is no list of names")
     return {name.strip(): words.strip() for name, _, words in pairs}
 
 
@@ -82,7 +110,7 @@ def find(asked: str, classes: Wording) -> str | None:
     """The class of this name, or else the only one whose name or words read the same."""
 
     def plain(text: str) -> str:
-        return re.sub(r"[\s_-]", "", text).casefold()
+        return re.sub(r"[\s._-]", "", folded(text))
 
     if asked in classes:
         return asked
@@ -97,8 +125,8 @@ def choose(data: Dataset, asked: Wording | None, tuned: Wording, training: bool)
     order, so that each token keeps its p_i.
     """
     known = {name: own for own in data.classes if (name := find(own, tuned))}
-    if tuned and not (asked or known or training):
-        raise InputError(f"{data.name} has none of the tuned classes: {', '.join(tuned)}")
+    unknown = tuned and not (asked or known or training)
+    refuse(unknown, f"{data.name} has none of the tuned classes: {', '.join(tuned)}")
     names = [known.get(name, name) for name in (tuned if known and training else known)]
     wording = {}
     for typed, words in (asked or dict.fromkeys(names or data.classes, "")).items():

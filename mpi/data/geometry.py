@@ -13,8 +13,8 @@ import numpy as np
 
 from mpi.data.dataset import Dataset
 from mpi.data.tiles import MIN_SIDE, Size, Tiling, evenly
-from mpi.errors import InputError
-from mpi.settings import Settings
+from mpi.errors import refuse
+from mpi.settings import Settings, TrainSettings
 
 WANTED = 32  # px: four cells of the finest level
 
@@ -27,12 +27,16 @@ def tiling_for(model: Any, s: Settings, data: Dataset | None = None) -> Tiling:
     """The model's own, the flags', or one that suits the data. Give `data` to tune on it."""
     c = model.config
     trained, side = (c.long_side or c.tile, c.tile), s.tile or c.tile
-    if model.tuning:
+    if model.tuning and isinstance(s, TrainSettings) and not data:  # a run has made its choice
+        return model.tuning.tiling
+    if model.tuning:  # only the input's shape is fixed
         tiling = model.tuning.tiling
-        scale = tiling.shown[0] / tiling.tile[0]
-        if (s.tile and (side, side) != tiling.tile) or s.enlarge not in (None, scale):
-            tiles = "tiles of {}x{} px, enlarged {:g} times".format(*tiling.tile, scale)
-            raise InputError(f"this run holds only for {tiles}: leave out --tile and --enlarge")
+        new = data and not data.trained.issubset(model.tuning.trained) and fit(data, trained)
+        enlarge = s.enlarge or (s.tile and tiling.shown[0] / s.tile)
+        if enlarge := enlarge or (new and new.enlarge):
+            tiling = tiling.zoomed(enlarge / tiling.enlarge)
+        shape = "this model's input is {}x{} px".format(*tiling.shown)
+        refuse(s.tile and tiling.tile != (side, side), f"{shape}: give --enlarge without --tile")
     elif s.tile or s.enlarge or (data and not data.photos):
         shown = round(side * (s.enlarge or 1))
         tiling = Tiling((side, side), (shown, shown), usual_overlap(side))
@@ -41,7 +45,10 @@ def tiling_for(model: Any, s: Settings, data: Dataset | None = None) -> Tiling:
     else:  # as in pretraining: a photo is seen whole if it fits, and is tiled if not
         tiling = Tiling(trained, trained, usual_overlap(c.tile), free=trained[0] > trained[1])
     overlap = tiling.overlap if s.overlap is None else s.overlap
-    return replace(tiling, overlap=overlap, paper=s.paper)
+    photo = tiling.photo
+    if data and data.photos:  # nine in ten are at least this large
+        photo = int(np.percentile([max(x.size) for x in data.photos], 10, method="lower"))
+    return replace(tiling, overlap=overlap, paper=s.paper, photo=0 if s.paper else photo)
 
 
 def fit(data: Dataset, trained: Size) -> Tiling:

@@ -3,8 +3,9 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 
 from mpi.data.dataset import Photo
+from mpi.data.depth import to_bytes
 from mpi.devices import gather, say
-from mpi.errors import InputError, reading
+from mpi.errors import InputError, reading, refuse
 from mpi.settings import Protocol
 
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -21,15 +23,26 @@ MAX_PIXELS = 500_000_000
 IN_FLIGHT = 100_000_000  # decoded pixels, of 4 bytes each
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 CONVERT = "convert them to JPEG or PNG"
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this, from the header alone
+LIFTING = Lock()
 
 
 @contextmanager
 def opened(path: str | Path) -> Iterator[Image.Image]:
     """The image with only its header read."""
     # Given the path itself, Pillow would map the file, and scramble a turned grey TIFF.
-    with open(path, "rb") as file, reading(path, "an image"):
-        yield Image.open(file)
+    with open(path, "rb") as file, reading(path, "an image"), ExitStack() as lifted:
+        # Pillow's limit is lower than ours, and the whole program's. We lift it while we must.
+        lifted.enter_context(LIFTING)
+        lifted.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = None
+        image = Image.open(file)
+        if image.width * image.height < IN_FLIGHT / 2:
+            lifted.close()
+        yield image
+
+
+def check_size(path: str | Path, size: tuple[int, int]) -> None:
+    refuse(size[0] * size[1] > MAX_PIXELS, f"{path} is over the limit of {MAX_PIXELS} pixels")
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -44,6 +57,7 @@ def read_image(source: str | Path | Image.Image | np.ndarray) -> Image.Image:
     """An upright 8-bit RGB copy."""
     if isinstance(source, str | Path):
         with opened(source) as image:
+            check_size(source, image.size)
             ImageOps.exif_transpose(image, in_place=True)
     elif isinstance(source, Image.Image):
         image = ImageOps.exif_transpose(source)
@@ -56,35 +70,18 @@ def read_image(source: str | Path | Image.Image | np.ndarray) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def to_bytes(array: np.ndarray) -> np.ndarray:
-    if array.ndim < 2 or array.shape[2:] not in [(), (3,), (4,)] or not array.size:
-        raise InputError(f"an image array is (H, W), (H, W, 3) or (H, W, 4), not {array.shape}")
-    if array.dtype == np.uint8:
-        return array
-    if array.dtype.kind in "bf" and 0 <= array.min() <= array.max() <= 1:
-        return (255 * array).round().astype(np.uint8)
-    if array.ndim > 2 and array.dtype.kind != "u":
-        raise InputError("a colour image array is uint8, uint16 or floats from 0 to 1")
-    if array.dtype.kind in "iu" and not (array % 257).any():  # 8 bits that were saved as 16
-        return (array >> 8).astype(np.uint8)
-    # A thermal camera uses a sliver of its range. Stretch that, ignoring a few dead pixels.
-    low, high = np.nanpercentile(array, [0.01, 99.99], method="nearest").tolist()
-    stretched = (array.astype(np.float32) - low) / (high - low or 1)
-    return (255 * np.nan_to_num(stretched).clip(0, 1)).round().astype(np.uint8)
-
-
 class Reader:
-    """Names each photo that cannot be decoded, and lets the work go on without it. A file that
-    cannot be opened stops the work, because its drive may be gone."""
+    """Names each photo that cannot be decoded, and lets the work go on without it. By default a
+    file that cannot be opened stops the work, because its drive may be gone."""
 
-    def __init__(self, painting: Protocol | None = None) -> None:
-        self.painting, self.damaged = painting, set[Path]()
+    def __init__(self, painting: Protocol | None = None, excused: Any = InputError) -> None:
+        self.painting, self.excused, self.damaged = painting, excused, set[Any]()
 
     def read(self, photo: Photo) -> Image.Image | None:
         try:
-            image = None if photo.path in self.damaged else read_image(photo.path)
-        except InputError as error:
-            self.damaged.add(photo.path)
+            image = None if photo.id in self.damaged else read_image(photo.path)
+        except self.excused as error:
+            self.damaged.add(photo.id)
             return say(f"left out: {error}")
         if image and self.painting:
             # Paint over what must not be taught as background, sparing the objects within it.
@@ -97,8 +94,8 @@ class Reader:
         return image
 
     def report(self, total: int) -> None:
-        if (count := len(set().union(*gather(self.damaged)))) == total:
-            raise InputError(f"none of the {count} images can be decoded: {CONVERT}")
+        count = len(set().union(*gather(self.damaged)))
+        refuse(count == total, f"none of the {count} images can be decoded: {CONVERT}")
         if count:
             say(f"{count} of {total} images could not be decoded and are left out: {CONVERT}")
 
@@ -110,8 +107,7 @@ def find_images(path: Path) -> list[Photo]:
     if others := Counter(x.suffix.lower() for x in inside if x.suffix.lower() not in SUFFIXES):
         kinds = ", ".join(f"{n} {suffix or 'unnamed'}" for suffix, n in others.most_common(9))
         say(f"{path}: other files are left out ({kinds}). If they are photos, {CONVERT}")
-    if not images and not path.is_file():
-        raise InputError(f"no images at {path}")
+    refuse(not images and not path.is_file(), f"no images at {path}")
     return [Photo(str(x), x) for x in images or [path]]
 
 
@@ -121,17 +117,14 @@ def normalise(tiles: Sequence[np.ndarray], device: torch.device) -> torch.Tensor
     return ((torch.from_numpy(np.stack(tiles)).to(device) - mean) / std).permute(0, 3, 1, 2)
 
 
-def affordable(workers: int, photos: Sequence[Photo]) -> int:
-    """Each worker holds a decoded image, so large images get fewer."""
-    return max(1, min(workers, IN_FLIGHT // max([1, *(x.size[0] * x.size[1] for x in photos)])))
-
-
-def prefetch(work: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
-    """map(), a few items ahead. Threads are enough, as Pillow decodes without Python's lock."""
+def prefetch(work: Callable, items: Iterable, workers: int, pixels: Any = None) -> Iterator[Any]:
+    """map(), a few items ahead, or as many as fit in memory if each item's `pixels` are known.
+    Threads are enough, as Pillow decodes without Python's lock."""
     with ThreadPoolExecutor(workers) as pool:
         pending = deque[Any]()
         for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+            weight = max(pixels(item), IN_FLIGHT / 50) if pixels else IN_FLIGHT / workers
+            pending.append((pool.submit(work, item), weight))
+            while len(pending) > 1 and sum(weight for _, weight in pending) > IN_FLIGHT:
+                yield pending.popleft()[0].result()
+        yield from (future.result() for future, _ in pending)

@@ -6,18 +6,19 @@ A coarser pass answers only for objects that the pass before it may not have see
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from pydantic import NonNegativeInt
 
-from mpi.errors import InputError
-from mpi.settings import OURS, SODA_D, Protocol, Side
+from mpi.errors import refuse
+from mpi.settings import OURS, SODA_D, Protocol
 
 Size = tuple[int, int]  # width, height
 MIN_SIDE, MAX_SIDE = 65, 4096  # of the model's input
+MIN_TILE = 16
 MAX_REPEATS = 50  # how often a pass may show the same pixel
 
 
@@ -44,17 +45,27 @@ def evenly(length: int, side: int, overlap: int) -> int:
 
 @dataclass(frozen=True)
 class Tiling:
-    tile: tuple[Side, Side]  # of the finest pass, in the photo's pixels
+    tile: Size  # of the finest pass, in the photo's pixels
     shown: Size  # the model's input
     overlap: NonNegativeInt
     free: bool = False  # `tile` is then only a limit, and each photo gets inputs of its own shape
     paper: bool = False
+    photo: int = 0  # the long side of the photos tuned on; a smaller one is enlarged in proportion
 
     def __post_init__(self) -> None:
-        if self.overlap >= min(self.tile):
-            raise InputError(f"--overlap {self.overlap} must be less than --tile {min(self.tile)}")
-        if not MIN_SIDE <= min(self.shown) <= max(self.shown) <= MAX_SIDE:
-            raise InputError(f"--tile times --enlarge must be from {MIN_SIDE} to {MAX_SIDE} px")
+        side, fits = min(self.tile), MIN_SIDE <= min(self.shown) <= max(self.shown) <= MAX_SIDE
+        refuse(self.overlap >= side, f"--overlap {self.overlap} must be less than --tile {side}")
+        refuse(not fits, f"--tile times --enlarge must be from {MIN_SIDE} to {MAX_SIDE} px")
+        refuse(side < MIN_TILE, f"a tile would be under {MIN_TILE} px: lower --enlarge")
+
+    def zoomed(self, factor: float) -> "Tiling":
+        """The same input, showing each object this many times as large."""
+        w, h, overlap = (round(x / factor) for x in (*self.tile, self.overlap))
+        return replace(self, tile=(w, h), overlap=min(overlap, min(w, h) - 1), photo=0)
+
+    @property
+    def enlarge(self) -> float:
+        return self.shown[0] / self.tile[0]
 
     @property
     def protocol(self) -> Protocol:
@@ -62,6 +73,8 @@ class Tiling:
 
     def windows(self, width: int, height: int) -> list[Window]:
         """Pass after pass, finest first."""
+        if (zoom := min(self.photo / max(width, height, 1), min(self.tile) / MIN_TILE)) > 1:
+            return self.zoomed(zoom).windows(width, height)
         w, h = self.tile[::-1] if self.free and height > width else self.tile
         windows, first, least = [], w, 0.0
         while True:
@@ -73,9 +86,9 @@ class Tiling:
                 across, down = evenly(width, w, overlap), evenly(height, h, overlap)
                 shown = max(MIN_SIDE, int(across * scale)), max(MIN_SIDE, int(down * scale))
             xs, ys = origins(width, across, overlap), origins(height, down, overlap)
-            if len(xs) * len(ys) > MAX_REPEATS * math.ceil(width / w) * math.ceil(height / h):
-                count = f"{len(xs) * len(ys):,} tiles of a {width}x{height} image"
-                raise InputError(f"--overlap {self.overlap} makes {count}: lower it")
+            count = f"{len(xs) * len(ys):,} tiles of a {width}x{height} image"
+            most = MAX_REPEATS * math.ceil(width / w) * math.ceil(height / h)
+            refuse(len(xs) * len(ys) > most, f"--overlap {self.overlap} makes {count}: lower it")
             margin = max(1, overlap / 8)
             windows += [Window(x, y, across, down, shown, margin, least) for x in xs for y in ys]
             if holds_all or not self.protocol.pyramid:
@@ -89,7 +102,9 @@ class Tiling:
         x, y, width, height, (across, down) = window[:5]
         w, h = min(width, image.width - x), min(height, image.height - y)
         size = max(1, round(w * across / width)), max(1, round(h * down / height))
-        part = image if (w, h) == image.size else image.crop((x, y, x + w, y + h))
+        part = image
+        if (w, h) != image.size:  # Pillow's own crop refuses a large part
+            (part := Image.new("RGB", (w, h))).paste(image, (-x, -y))
         tile = Image.new("RGB", window.shown, self.protocol.blank)
         tile.paste(part.resize(size, Image.Resampling.BILINEAR))
         return np.asarray(tile)

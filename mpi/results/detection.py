@@ -8,26 +8,38 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from mpi.data.dataset import Photo, listed
 from mpi.data.geometry import tiling_for
-from mpi.data.images import normalise, prefetch, read_image
+from mpi.data.images import Reader, normalise, prefetch, read_image
 from mpi.data.tiles import Tiling
 from mpi.detector import Detector
 from mpi.devices import autocast, micro_batch
-from mpi.errors import NotFinite
+from mpi.errors import InputError, NotFinite
 from mpi.gdino.detections import class_scores
 from mpi.results.merging import Seen
-from mpi.settings import Settings
+from mpi.settings import THRESHOLD, Settings
 
 
-def detect(model: Detector, image: Any, classes: Any = None, threshold: float = 0.3) -> Any:
-    """The Detections that score at least `threshold` in a path, PIL image or array, best first.
+def detect(
+    model: Detector, image: Any, classes: Any = None, threshold: Any = None, enlarge: Any = None
+) -> Any:
+    """The Detections in a path, PIL image or array, best first. A list of images gives a list, with
+    None for one that cannot be read. It is faster than one call for each, as BERT runs once."""
+    if many := isinstance(image, list):
+        reader = Reader(excused=(InputError, OSError))
+        images = prefetch(reader.read, (Photo(*x) for x in enumerate(image)), workers=1)
+    s = Settings(threshold=threshold, enlarge=enlarge)
+    every = predict(model, images if many else [read_image(image)], classes, s)
+    found = {seen.number: seen.objects(thresholds_for(model, classes, s)) for seen in every}
+    return [found.get(number) for number in range(len(image))] if many else found[0]
 
-    A list of images gives a list. It is faster than one call for each, as it shares BERT's work.
-    """
-    if not isinstance(image, list):
-        return detect(model, [image], classes, threshold)[0]
-    images = prefetch(read_image, image, workers=1)
-    return [seen.objects(threshold) for seen in predict(model, images, classes, Settings())]
+
+def thresholds_for(model: Detector, classes: Any, s: Settings) -> list[float]:
+    """For each class that is asked for: the one given, or the one that tuning chose."""
+    t = model.tuning
+    names = listed(classes or (t and t.classes))
+    own = [t.thresholds.get(t.classes[t.label(x)], THRESHOLD) if t else THRESHOLD for x in names]
+    return own if s.threshold is None else [s.threshold] * len(names)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """From each tile's predictions to one list of boxes for the photo."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,9 @@ from torchvision.ops import batched_nms, box_area, clip_boxes_to_image, nms
 
 from mpi.data.tiles import Size, Tiling, Window
 from mpi.gdino.detections import Detections, pick
+
+FLOOR = 0.05  # the lowest threshold that tuning may choose
+REGION = 2048  # boxes
 
 
 class Seen(NamedTuple):
@@ -44,15 +48,46 @@ class Seen(NamedTuple):
         if self.tiling.free and len(self.windows) == 1:  # as in mmdetection: 300, and no merging
             return self.place(torch.inf, 300)[0]
         found, _ = self.place(self.tiling.protocol.keep_from, 100)
-        return found.take(batched_nms(*found, iou_threshold=0.5))
+        return found.take(by_region(lambda i: batched_nms(*found.take(i), 0.5), found))
 
-    def objects(self, threshold: float) -> Detections:
-        """Each object once, best first. Boxes that nearly coincide are one, with its best class."""
-        found, least = self.place(threshold)
-        if not self.tiling.free or len(self.windows) > 1:
-            found = found.take(~pieces(found.boxes, found.scores, least))
-            found = found.take(batched_nms(*found, iou_threshold=0.5))
-        return found.take(nms(found.boxes, found.scores, iou_threshold=0.7))
+    def objects(self, thresholds: list[float]) -> Detections:
+        """Each object once, best first, if it reaches its class's threshold. That is asked last,
+        so that the objects at any thresholds are a part of those at the floor."""
+        best = [[boxes, x.where(x == x.amax(1, keepdim=True), -1)] for boxes, x in self.found]
+        found, least = self._replace(found=best).place(min(FLOOR, *thresholds))
+
+        def merge(i: Tensor) -> Tensor:
+            kept = torch.arange(len(i))
+            if not self.tiling.free or len(self.windows) > 1:
+                kept = kept[~pieces(found.boxes[i], found.scores[i], least[i])]
+                kept = kept[batched_nms(*found.take(i[kept]), 0.5)]
+            return kept[nms(*found.take(i[kept])[:2], 0.7)]  # of any classes, if they coincide
+
+        return above(found.take(by_region(merge, found)), thresholds)
+
+
+def above(found: Detections, thresholds: list[float]) -> Detections:
+    return found.take(found.scores >= torch.tensor(thresholds)[found.labels])
+
+
+def by_region(merge: Callable[[Tensor], Tensor], found: Detections) -> Tensor:
+    """Which boxes stay, best first. `merge` says that of some boxes, and compares all their pairs.
+    Only a box over its centre can displace another, so a large photo goes region by region."""
+    boxes, centres = found.boxes, (found.boxes[:, :2] + found.boxes[:, 2:]) / 2
+
+    def kept(own: Tensor, near: Tensor) -> Tensor:
+        if len(own) <= REGION:
+            return own[torch.isin(own, near[merge(near)])]
+        low, high = centres[own].aminmax(dim=0)
+        halves = own[centres[own, (high - low).argmax()].argsort(stable=True)].chunk(2)
+        return torch.cat([kept(half, around(half, near)) for half in halves])
+
+    def around(own: Tensor, near: Tensor) -> Tensor:
+        low, high = centres[own].aminmax(dim=0)
+        return near[((boxes[near, :2] <= high) & (boxes[near, 2:] >= low)).all(1)]
+
+    stay = kept(every := torch.arange(len(boxes)), every)
+    return stay[found.scores[stay].argsort(descending=True, stable=True)]
 
 
 def pieces(boxes: Tensor, scores: Tensor, least: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The paper's metrics: COCO's average precision, by SODA-D's size bands."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ from pycocotools.mask import iou
 
 from mpi.data.dataset import Dataset, Photo
 from mpi.gdino.detections import Detections
-from mpi.settings import OURS, Protocol
+from mpi.settings import OURS, THRESHOLD, Protocol
 
 RIGHT, WRONG, NEUTRAL = 1, 0, -1
 IOUS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
@@ -22,6 +24,8 @@ COLUMNS: dict[str, Any] = {  # each score's band, and which of IOUS it takes: ..
     "coco_mAP": (-1, ...),
     "coco_mAP50": (-1, 0),
 }
+ENOUGH = 20  # true boxes of a class, to choose its threshold from
+STEPS = sorted((n / 100 for n in range(5, 100)), key=lambda x: abs(x - THRESHOLD))
 
 
 class Scored(NamedTuple):
@@ -34,15 +38,11 @@ class Scored(NamedTuple):
 def score(data: Dataset, found: list[Detections], protocol: Protocol = OURS) -> dict[str, Any]:
     """In percent; None where there is no true box."""
     ap, best = np.full((len(data.classes), len(BANDS), len(IOUS)), np.nan), {}
-    for label, name in enumerate(data.classes):
-        judged = [judge(*pair, label, protocol) for pair in zip(data.photos, found, strict=True)]
-        scores, verdicts, counted, _ = (np.concatenate(x, -1) for x in zip(*judged, strict=True))
-        order, totals = np.argsort(-scores, kind="stable"), counted.sum(1)
+    for label, (scores, verdicts, totals) in enumerate(pool(data, found, protocol)):
         for band, threshold in product(np.flatnonzero(totals), range(len(IOUS))):
-            row = verdicts[band, threshold, order]
+            row = verdicts[band, threshold]
             ap[label, band, threshold] = average_precision(row[row != NEUTRAL] > 0, totals[band])
-        order = order[verdicts[-1, 0, order] != NEUTRAL]  # all sizes, at IoU 0.5
-        best[name] = best_f1(scores[order], verdicts[-1, 0, order] == RIGHT, totals[-1])
+        best[data.classes[label]] = best_cut(scores, verdicts[-1, 0], totals[-1], scores)
 
     def mean(x: np.ndarray) -> float | None:
         return None if np.isnan(x).all() else 100 * float(np.nanmean(x))
@@ -51,19 +51,46 @@ def score(data: Dataset, found: list[Detections], protocol: Protocol = OURS) -> 
         **{name: mean(ap[:, band, ious]) for name, (band, ious) in COLUMNS.items()},
         "per_class": dict(zip(data.classes, map(mean, ap[:, 0]), strict=True)),
         "per_class_all_sizes": dict(zip(data.classes, map(mean, ap[:, -1]), strict=True)),
-        "best_f1": best,
+        "best_f1": {name: x if x["recall"] else {} for name, x in best.items()},
     }
 
 
-def best_f1(scores: np.ndarray, right: np.ndarray, objects: int) -> dict[str, float]:
-    """The threshold at which precision and recall have their highest harmonic mean, if any."""
-    if not right.any():
-        return {}
-    hits, kept = right.cumsum(), np.arange(1, len(right) + 1)
-    can_cut = np.append(scores[1:] < scores[:-1], True)  # no threshold parts equal scores
-    n = (can_cut * hits / (kept + objects)).argmax()
-    precision, recall = 100 * hits[n] / kept[n], 100 * hits[n] / objects
-    return {"precision": float(precision), "recall": float(recall), "threshold": float(scores[n])}
+def count(data: Dataset, objects: list[Detections], thresholds: Any) -> dict[str, dict]:
+    """Precision and recall at each class's threshold. With none given, it chooses them."""
+    counted = {}
+    for label, (scores, verdicts, totals) in enumerate(pool(data, objects, OURS)):
+        steps = STEPS if totals[-1] >= ENOUGH else [THRESHOLD]
+        steps = [thresholds[label]] if thresholds else steps
+        counted[data.classes[label]] = best_cut(scores, verdicts[-1, 0], totals[-1], steps)
+    return counted
+
+
+def best_cut(scores: np.ndarray, verdicts: np.ndarray, boxes: int, thresholds: Any) -> dict:
+    """At the first threshold where precision and recall have their highest harmonic mean, F1."""
+    thresholds = thresholds if len(thresholds) else [THRESHOLD]
+    ends = np.searchsorted(-scores, -np.array(thresholds, scores.dtype), side="right")
+    hits, kept = (np.append(0, x.cumsum())[ends] for x in (verdicts == RIGHT, verdicts != NEUTRAL))
+    n = (hits / (kept + boxes).clip(1)).argmax()
+    return {
+        "boxes": int(boxes),
+        "precision": 100 * float(hits[n] / kept[n]) if kept[n] else None,
+        "recall": 100 * float(hits[n] / boxes) if boxes else None,
+        "threshold": float(thresholds[n]),
+    }
+
+
+def pool(data: Dataset, found: list[Detections], protocol: Protocol) -> Iterator[tuple]:
+    """For each class: all photos' scores, best first, their verdicts, and each band's boxes."""
+    present = defaultdict(list)
+    for photo, own in zip(data.photos, found, strict=True):
+        for label in {*photo.labels.tolist(), *own.labels.unique().tolist()}:
+            present[label].append((photo, own))
+    for label in range(len(data.classes)):
+        pairs = present[label] or [(data.photos[0], found[0])]
+        judged = [judge(*pair, label, protocol) for pair in pairs]
+        scores, verdicts, counted, _ = (np.concatenate(x, -1) for x in zip(*judged, strict=True))
+        order = np.argsort(-scores, kind="stable")
+        yield scores[order], verdicts[..., order], counted.sum(1)
 
 
 def average_precision(right: np.ndarray, objects: int) -> float:
@@ -90,23 +117,29 @@ def judge(photo: Photo, found: Detections, label: int, protocol: Protocol) -> Ju
     own = (photo.labels == label) | ((photo.labels < 0) & protocol.crowds)
     counted = in_bands(photo.areas[own]) & ~photo.ignored[own]  # (bands, true boxes)
     crowd = photo.ignored[own] & protocol.crowds
-    overlaps = np.reshape(iou(boxes, xywh(photo.boxes[own]), crowd), (len(boxes), len(crowd)))
 
     # A detection that finds nothing is wrong, in the bands that its own size lies in.
     verdicts = np.where(in_bands(boxes[:, 2] * boxes[:, 3]), WRONG, NEUTRAL).astype(np.int8)
     verdicts = verdicts[:, None].repeat(len(IOUS), axis=1)
     free = np.ones((len(BANDS), len(IOUS), len(crowd)), bool)
-    for n in np.flatnonzero((overlaps >= IOUS[0]).any(1)):
+    for n, overlaps in overlapping(boxes, xywh(photo.boxes[own]), crowd):
         # It takes the free true box that it overlaps most, a counted one if it can. Of equals,
         # COCO takes the last.
-        near = np.flatnonzero(overlaps[n] >= IOUS[0])[::-1]
-        possible = free[..., near] & (overlaps[n, near] >= IOUS[:, None])
-        merit = possible * overlaps[n, near] * np.where(counted[:, None, near], 4, 1)
+        near = np.flatnonzero(overlaps >= IOUS[0])[::-1]
+        possible = free[..., near] & (overlaps[near] >= IOUS[:, None])
+        merit = possible * overlaps[near] * np.where(counted[:, None, near], 4, 1)
         band, threshold = possible.any(2).nonzero()
         taken = near[merit.argmax(2)[band, threshold]]
         verdicts[band, threshold, n] = np.where(counted[band, taken], RIGHT, NEUTRAL)
         free[band, threshold, taken] = crowd[taken]  # a crowd excuses any number of detections
     return Judged(scores, verdicts, counted, np.flatnonzero(own)[(free[:, 0] & counted)[-1]])
+
+
+def overlapping(boxes: np.ndarray, true: np.ndarray, crowd: np.ndarray) -> Iterator[tuple]:
+    """Each box that may find a true one, with its IoUs. A dense scene's would not fit at once."""
+    for start in range(0, len(boxes) * bool(len(true)), 256):
+        overlaps = iou(boxes[start : start + 256], true, crowd)
+        yield from ((start + n, overlaps[n]) for n in np.flatnonzero((overlaps >= IOUS[0]).any(1)))
 
 
 def errors(photo: Photo, found: Detections) -> tuple[list[int], int]:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from mpi.data.dataset import typed_classes
-from mpi.errors import InputError, explain, reading
+from mpi.errors import InputError, explain, reading, refuse
 from mpi.methods.table import ONLY_FOR, method_name
 from mpi.mhp import select_points
 from mpi.run.folder import STATE, default_folder
@@ -21,16 +21,11 @@ DEMO = {"weights": "nano", "batch_size": 8, "max_steps": 150}
 DATA = {"data", "annotations", "images", "val_annotations", "val_images"}
 FREE = DATA | {"weights", "tuned", "micro_batch", "workers"}  # a resumed run may get these anew
 READERS: Flags = {"classes": typed_classes, "method": method_name}
-READERS["points"] = lambda text: select_points(list(typed_classes(text)))
+READERS["points"] = lambda text: select_points(list(typed_classes(f"{text},")))
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def refuse(wrong: Any, message: str) -> None:
-    if wrong:
-        raise InputError(message)
 
 
 def parse(kind: type[Settings], argv: list[str] | None) -> Flags:

@@ -46,7 +46,7 @@ def describe_step(run: Path) -> str:
     return f"{path} holds step {t.step}{(chosen if t.step else advice) if t.chosen_on else ''}"
 
 
-def score_lines(runs: dict[str, dict[str, Any]]) -> list[str]:
+def score_lines(runs: dict[str, dict[str, Any]], paper: bool = False) -> list[str]:
     """A column for each run, with the last one's losses marked. A class's name ends its line, where
     no length or script can bend the columns."""
 
@@ -58,17 +58,21 @@ def score_lines(runs: dict[str, dict[str, Any]]) -> list[str]:
 
     scores, titles = list(runs.values()), cells(list(runs), "")
     lines = [f"{'':<11}{'area, px^2':>11}{titles}"]
-    for name, (low, high) in ((name, BANDS[band]) for name, (band, _) in COLUMNS.items()):
+    for name in sorted(COLUMNS, key=lambda name: paper == ("coco" in name)):  # all sizes first
+        low, high = BANDS[COLUMNS[name][0]]
         band = f"{low}-{high}" if high < np.inf else f"over {low}" if low else "all"
         values = [s[name] for s in scores]
         lines.append(f"{name:<11}{band:>11}{cells(values)}{mark(values)}")
 
-    lines += ["", f"Each class's AP at all sizes, and the best F1 of {list(runs)[-1]} at IoU 0.5"]
-    lines.append(titles + cells(["precision", "recall", "threshold"], ""))
-    for name, best in scores[-1]["best_f1"].items():
+    lines += [] if paper else ["coco_mAP scores every detection, and pycocotools only 100 an image"]
+    lines += ["", f"Each class's AP at all sizes, and what {list(runs)[-1]} reports, at IoU 0.5"]
+    lines.append(titles + cells(["boxes", "precision", "recall", "threshold"], ""))
+    for name, x in scores[-1]["detected"].items():
         values = [s["per_class_all_sizes"][name] for s in scores]
-        counted = cells([*values, best.get("precision"), best.get("recall")])
-        lines.append(f"{counted}{cells([best.get('threshold')], '.2f')}  {name}{mark(values)}")
+        counted = cells([x["boxes"]], "") + cells([x["precision"], x["recall"]])
+        lines.append(
+            f"{cells(values)}{counted}{cells([x['threshold']], 'g')}  {name}{mark(values)}"
+        )
     return lines
 
 
@@ -78,8 +82,8 @@ def write_report(s: Settings, runs: dict[str, Scored], more: dict[str, Any], tun
     first, last = list(runs)[0], list(runs)[-1]
     data, ranked, reported, scores = runs[last]
     say("", f"{data.name}, {len(data.photos)} images, {s.protocol.name}")
-    say(*score_lines({title: run.scores for title, run in runs.items()}))
-    if reported:  # by a model, and not read from a file
+    say(*score_lines({title: run.scores for title, run in runs.items()}, s.paper))
+    if not s.detections:
         ids = [photo.id for photo in data.photos]
         write_results(s.out / "detections.json", ranked, ids, data.category_ids)
         counts = [len(missed) + false for missed, false in map(errors, data.photos, reported)]

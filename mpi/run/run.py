@@ -57,7 +57,10 @@ class Run:
         once(self.file.write)(f"{json.dumps(entry)}\n".encode())
         self.shown |= {name: entry[name] for name in ("loss", SCORE) if name in entry}
         self.bar.set_postfix(self.shown, refresh=False)
-        self.bar.update("loss" in entry)
+        if entry["step"]:
+            self.bar.update()
+        else:  # the first check's time would spoil the estimate
+            self.bar.reset()
         if SCORE in entry:
             once(draw_curves)(self.log, SCORE, self.out / "loss.png")
         if [line.get("loss", 0) for line in self.log[-PATIENCE:]] == [None] * PATIENCE:

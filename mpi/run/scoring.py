@@ -7,39 +7,57 @@ from typing import Any
 
 from mpi import devices
 from mpi.data.dataset import Dataset, Photo
-from mpi.data.images import Reader, affordable, prefetch
+from mpi.data.images import Reader, prefetch
 from mpi.detector import Detector
 from mpi.errors import InputError, NotFinite
-from mpi.results.detection import predict
-from mpi.results.metrics import Scored, score
+from mpi.results.detection import predict, thresholds_for
+from mpi.results.merging import FLOOR, above
+from mpi.results.metrics import Scored, count, score
 from mpi.run.folder import START, STATE
 from mpi.run.report import write_report
-from mpi.settings import Settings, TrainSettings
+from mpi.settings import Protocol, Settings, TrainSettings
 from mpi.weights.tuned import TUNED, load, read_header, save
 
 
 def score_model(model: Detector, data: Dataset, s: Settings, title: str, p: Any = None) -> Scored:
-    """On the photos that can be decoded. A title gives it a progress bar."""
-    reader = Reader(None if s.protocol.crowds else s.protocol)
+    """On the photos that can be decoded. A title gives it a progress bar. In a run, the thresholds
+    are chosen on these photos."""
+    reader, words = Reader(None if s.protocol.crowds else s.protocol), list(data.wording.values())
+    thresholds = None if isinstance(s, TrainSettings) else thresholds_for(model, words, s)
 
     def find(photos: Sequence[Photo]) -> Iterator[tuple[Any, ...]]:
-        images = prefetch(reader.read, photos, affordable(s.workers, photos))
+        images = prefetch(reader.read, photos, s.workers, Photo.pixels)
         images = devices.progress(title, images, len(photos), "image")
-        for seen in predict(model, images, list(data.wording.values()), s, p):
-            yield photos[seen.number], seen.pairs(), seen.objects(s.threshold)
+        for seen in predict(model, images, words, s, p):
+            yield (
+                photos[seen.number],
+                seen.pairs(),
+                seen.objects(thresholds or [FLOOR] * len(words)),
+            )
 
     wanted = [photo for photo in data.photos if len(photo.boxes) or not s.protocol.annotated_only]
     found = devices.spread(find, wanted)
     reader.report(len(wanted))
-    photos, ranked, reported = map(list, zip(*found, strict=True))
-    data = replace(data, photos=photos)
-    return Scored(data, ranked, reported, devices.agree(lambda: score(data, ranked, s.protocol)))
+    photos, ranked, objects = map(list, zip(*found, strict=True))
+    return assess(replace(data, photos=photos), ranked, objects, thresholds, s.protocol)
+
+
+def assess(data: Dataset, ranked: list, objects: list, thresholds: Any, rules: Protocol) -> Scored:
+    scores = score(data, ranked, rules) | {"detected": count(data, objects, thresholds)}
+    chosen = list(thresholds_in(scores).values())
+    return Scored(data, ranked, [above(found, chosen) for found in objects], scores)
+
+
+def thresholds_in(scores: dict[str, Any]) -> dict[str, float]:
+    return {name: counted["threshold"] for name, counted in scores["detected"].items()}
 
 
 def validate(model: Detector, subset: Dataset, s: Settings) -> float | None:
-    """None if the weights are ruined, or no photo can be decoded."""
+    """The model gets the thresholds that suit it now. None if it is ruined, or no photo decodes."""
     with suppress(InputError):
-        return score_model(model, subset, s, title="").scores["coco_mAP"]
+        scores = score_model(model, subset, s, "checking").scores
+        model.tuning.thresholds = thresholds_in(scores)
+        return scores["coco_mAP"]
     return None
 
 
@@ -61,7 +79,9 @@ def conclude(model: Detector, val: Dataset, s: TrainSettings) -> None:
                 trials[step] = score_model(rival, val, s, f"step {step}")
                 merits[step] = trials[step].scores["coco_mAP"] or 0
     best = max(merits, key=merits.__getitem__)  # the latest of equals
-    save(load(s.weights, files[best]), s.out)
+    kept = load(s.weights, files[best])
+    kept.tuning.thresholds = thresholds_in(trials[best].scores)
+    save(kept, s.out)
 
     rivals = {f"step {step}": trials[step] for step in sorted(trials) if step != best}
     more = {title.replace("-", "_"): before.scores, "step": best}

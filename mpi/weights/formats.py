@@ -1,13 +1,39 @@
 """The headers of files of formats 1 and 3, as today's. No other file knows of the old formats."""
 
+import hashlib
+import random
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpi.data.splits import BY_PLACE
+import numpy as np
+
+from mpi.data.dataset import Dataset
 from mpi.files import FORMAT, read_about
+from mpi.tuning import Tuning
 
 Header = dict[str, Any]
 NANO = "e292e9047963c274"  # its fingerprint
+BY_PLACE = -1.0  # the cut-off of format 1, which held out places in the list of images
+
+
+@dataclass
+class OldTuning(Tuning):
+    """It lists no photos. A file's name drew a lot, and those below the cut-off were held out."""
+
+    seed: int = 0
+    cutoff: float = BY_PLACE
+
+    def held_out(self, data: Dataset) -> np.ndarray:
+        names = [photo.name for photo in data.photos]
+        bare = [name.rpartition("/")[2] for name in names]
+        names = bare if len(set(bare)) >= min(5, len(set(names))) else names
+        digests = [hashlib.sha256(ascii((self.seed, name)).encode()).digest() for name in names]
+        out = np.array([int.from_bytes(x[:6]) / 2**48 < (self.cutoff or 1) for x in digests])
+        if self.cutoff == BY_PLACE:
+            fifth = min(max(1, len(names) // 5), 1000)
+            out[random.Random(self.seed).sample(range(len(names)), fifth)] = True
+        return out
 
 
 def upgrade(about: Header, folder: Path) -> Header:
@@ -23,7 +49,7 @@ def upgrade(about: Header, folder: Path) -> Header:
         "paper": tiling.get("paper") or tiling.get("protocol") == "SODA-D's protocol",
     }
     tuning["rank"] = tuning.get("rank") or 1
-    return about | {"tuning": {"words": tuning["classes"], "cutoff": BY_PLACE} | tuning}
+    return about | {"tuning": {"words": tuning["classes"]} | tuning}
 
 
 def as_tuned_file(about: Header, folder: Path) -> Header:

@@ -11,7 +11,7 @@ from mpi.errors import InputError, reading
 from mpi.files import checked, read_about, read_tensors, write_tensors
 from mpi.tuning import Tuning, fingerprint
 from mpi.weights.base import load_base, take_all
-from mpi.weights.formats import upgrade
+from mpi.weights.formats import OldTuning, upgrade
 from mpi.weights.sources import TUNED, find, is_local, is_remote
 
 
@@ -23,7 +23,8 @@ def read_header(path: Path) -> dict[str, Any]:
     """Of a tuned file or a checkpoint of any format, with its "tuning" checked."""
     with reading(path, "a tuned file"):
         header = upgrade(read_about(path), path.parent)
-        return header | {"tuning": checked(Tuning, header["tuning"])}
+        kind = OldTuning if "seed" in header["tuning"] else Tuning
+        return header | {"tuning": checked(kind, header["tuning"])}
 
 
 def load(weights: str | Path | None = None, tuned: str | Path | None = None) -> Detector:
