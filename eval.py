@@ -54,7 +54,7 @@ def detect_and_draw(model: Detector, s: EvalSettings) -> None:
 def main(argv: list[str] | None = None) -> None:
     with one_line_errors():
         s = eval_settings(argv)
-        device = None if s.detections else devices.start()
+        device = None if s.detections else devices.start(s.device)
         with with_folder(s) as s:
             model = mpi.load(s.weights, s.tuned).to(device) if device else None
             detect_and_draw(model, s) if model and not s.labels else evaluate(model, s)

@@ -33,7 +33,7 @@ def train(s: TrainSettings, device: torch.device) -> None:
     plan = Plan(s, model, batches, val)
     optimizer = torch.optim.AdamW(parameters, weight_decay=1e-4, fused=True)
     open_state(model, optimizer, plan.settings)
-    introduce(model, batches, s)
+    introduce(model, batches, plan)
 
     with Run(s.out, tuning.step, plan.steps) as run:
         if tuning.step == 0 and plan.validates(0):
@@ -52,7 +52,7 @@ def train(s: TrainSettings, device: torch.device) -> None:
             shared, total = Shared(prompt, p), torch.zeros((), device=device)
 
             # The tiles go in as many at a time as fit, and their gradients add up.
-            for pixels, targets, denoising in parts(batch, model, s.micro_batch):
+            for pixels, targets, denoising in parts(batch, model, plan.micro_batch):
                 with devices.autocast(device, s.precision):
                     out = model(pixels, shared.prompt, shared.p, denoising)
                 loss = loss_terms(out, targets, prompt.class_tokens, denoising, batch.targets).sum()
@@ -85,7 +85,7 @@ def train(s: TrainSettings, device: torch.device) -> None:
 def main(argv: list[str] | None = None, scoring: bool = True) -> None:
     with one_line_errors():
         s = train_settings(argv).model_copy(update={"scoring": scoring})
-        device = devices.start()
+        device = devices.start(s.device)
         with with_folder(s) as s:
             train(s, device)
 

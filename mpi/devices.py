@@ -15,16 +15,19 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from mpi.errors import InputError, printable
+from mpi.errors import InputError, printable, refuse
 
 RANK, WORLD = 0, 1  # until `start`, so that a user's own processes are left alone
 
 
-def start() -> torch.device:
+def start(asked: str | None = None) -> torch.device:
     global RANK, WORLD
     RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    if reason := why_not_on(device):
+    if asked:
+        refuse(asked == "mps" and not torch.backends.mps.is_available(), "torch finds no Apple GPU")
+        device = torch.device(asked)
+    elif reason := why_not_on(device):
         device = torch.device("cpu")
         say(f"on the CPU, which is slow for any model but nano: {reason} (see docs/speed.md)")
     else:
@@ -47,19 +50,24 @@ def why_not_on(gpu: torch.device) -> str | None:
     return None
 
 
-def autocast(device: torch.device, precision: str | None) -> torch.autocast:
+def precision_on(device: torch.device, asked: str | None) -> str:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.bfloat16, precision == "bf16" if precision else native)
+    return asked or ("bf16" if native else "fp32")
 
 
-def micro_batch(model: Any, size: Sequence[int]) -> int:
+def autocast(device: torch.device, precision: str | None) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, precision_on(device, precision) == "bf16")
+
+
+def micro_batch(model: Any, size: Sequence[int], words: int = 256, precision: Any = "fp32") -> int:
     """Inputs per forward pass. A CPU is fastest on what fits its cache, a GPU when full."""
     tokens = 16_000
     if model.device.type == "cuda":
-        tokens = torch.cuda.get_device_properties(model.device).total_memory // 200_000
-        # A weight's gradient needs its layer's input, so training these parts keeps far more.
-        heavy = [*model.swin.parameters(), *model.enhancer.parameters()]
-        tokens //= 3 if any(x.requires_grad for x in heavy) else 1
+        # Training keeps this many kB for each image token: see the table in docs/speed.md.
+        swin = sum(model.config.swin_depths) * any(x.requires_grad for x in model.swin.parameters())
+        kB = 120 + 6 * swin + words / 10
+        kB *= 1 if precision_on(model.device, precision) == "bf16" else 1.7
+        tokens = 0.7 * torch.cuda.get_device_properties(model.device).total_memory // (1000 * kB)
     return max(1, int(tokens / sum(size[0] * size[1] / s**2 for s in model.config.strides)))
 
 

@@ -67,6 +67,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=
     """resize the tiles by this factor (default: what suits the data; 1 with --tile)"""
     paper: bool = False
     """use the paper's training settings, and the tiles and scoring of its data set, SODA-D"""
+    device: Literal["cpu", "mps"] | None = None
+    """compute on the CPU, or on an Apple GPU, which is untested (default: a CUDA GPU, if any)"""
     precision: Literal["fp32", "bf16"] | None = None
     """compute in fp32 or bf16 (default: bf16 on a GPU that has it, else fp32)"""
     micro_batch: PositiveInt | None = None

@@ -7,6 +7,7 @@ from timm.models import swin_transformer as timm_swin
 from torch import Tensor, nn
 
 from mpi.gdino.config import Config
+from mpi.gdino.fast.pieces import in_pieces
 
 
 class Block(timm_swin.SwinTransformerBlock):
@@ -35,7 +36,7 @@ class Block(timm_swin.SwinTransformerBlock):
         windows = self.attn(windows, self.get_attn_mask(y))  # the mask parts what the roll joined
         y = timm_swin.window_reverse(windows, window, *y.shape[1:3]).roll(shift, dims=(1, 2))
         x = x + y[:, :h, :w]
-        return x + self.mlp(self.norm2(x))
+        return x + in_pieces(self.mlp, self.norm2(x))  # equals self.mlp(...)
 
 
 class Swin(nn.Module):

@@ -47,12 +47,14 @@ def predict(
     model: Detector, images: Iterable[Image | None], classes: Any, s: Settings, p: Any = None
 ) -> Iterator[Seen]:
     """For each image that is not None. A forward pass takes a run of tiles that have one shape."""
-    tiling = tiling_for(model, s)
+    tiling, prompt = tiling_for(model, s), model.prompt(classes)
     with autocast(model.device, s.precision):
-        prompt = model.prompt(classes)
         p = model.insertions(tiling.shown[::-1], prompt) if p is None else p
     for shape, run in groupby(cut_up(images, tiling), key=lambda tile: tile[1].shape):
-        while tiles := list(islice(run, s.micro_batch or micro_batch(model, shape))):
+        count = s.micro_batch or micro_batch(
+            model, shape, prompt.class_tokens.shape[1], s.precision
+        )
+        while tiles := list(islice(run, count)):
             with autocast(model.device, s.precision):
                 out = model(normalise([pixels for _, pixels in tiles], model.device), prompt, p)
             scores = class_scores(out.logits[-1], prompt.class_tokens).cpu()

@@ -19,7 +19,7 @@ Flags = dict[str, Any]
 PAPER = {"lr": 1e-4, "batch_size": 16, "epochs": 12, "tile": 800, "overlap": 150, "enlarge": 1.5}
 DEMO = {"weights": "nano", "batch_size": 8, "max_steps": 150}
 DATA = {"data", "annotations", "images", "val_annotations", "val_images"}
-FREE = DATA | {"weights", "tuned", "micro_batch", "workers"}  # a resumed run may get these anew
+FREE = DATA | {"weights", "tuned", "device", "micro_batch", "workers"}  # to change on resuming
 READERS: Flags = {"classes": typed_classes, "method": method_name}
 READERS["points"] = lambda text: select_points(list(typed_classes(f"{text},")))
 

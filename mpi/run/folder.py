@@ -60,7 +60,7 @@ def with_folder(s: Any) -> Iterator[Any]:
 def save_state(model: Detector, optimizer: Optimizer, s: TrainSettings) -> None:
     states = {name: optimizer.state[x] for name, x in model.trained().items()}
     moments = {f"{name}/{kind}": x for name in states for kind, x in states[name].items()}
-    stored = s.model_dump(exclude={"out", "resume", "scoring", "weights"})
+    stored = s.model_dump(exclude={"out", "resume", "scoring", "weights", "device"})
     stored = json.loads(json.dumps(stored, default=lambda path: str(path.resolve())))
     save(model, s.out / STATE, moments, settings=stored)
     write_json(s.out / "settings.json", stored | {"weights": model.tuning.base})

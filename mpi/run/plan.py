@@ -8,15 +8,16 @@ import numpy as np
 from mpi.data.batches import Batches
 from mpi.data.dataset import Dataset
 from mpi.detector import Detector
-from mpi.errors import InputError
+from mpi.devices import micro_batch
+from mpi.errors import refuse
 from mpi.methods.table import default_rate
 from mpi.settings import TrainSettings
 
 
 class Plan:
     def __init__(self, s: TrainSettings, model: Detector, batches: Batches, val: Dataset) -> None:
-        if not (digest := batches.data.digest()).startswith(s.digest):
-            raise InputError(f"cannot resume {s.out}: the data was {s.digest}, and is now {digest}")
+        change = f"the data was {s.digest}, and is now {(digest := batches.data.digest())}"
+        refuse(not digest.startswith(s.digest), f"cannot resume {s.out}: {change}")
         self.steps, self.per_epoch = s.max_steps or s.epochs * batches.per_epoch, batches.per_epoch
         self.peak = s.lr or default_rate(s.method, model.config.width, self.steps)
         self.warm_up = max(1, self.steps // 10) if batches.tiling.protocol.warm_up else 1
@@ -24,6 +25,8 @@ class Plan:
         chosen = {"max_steps": self.steps, "lr": self.peak, "digest": digest}
         chosen |= {"points": model.tuning.points, "rank": model.tuning.rank}
         self.settings = s.model_copy(update=chosen)
+        size, words = batches.tiling.shown, len(model.prompt().ids)
+        self.micro_batch = s.micro_batch or micro_batch(model, size, words, s.precision)
 
         # The checks may take a tenth of the run. That is counted in tiles, not by the clock.
         # Training on a tile costs at least 1.5 detections.

@@ -4,24 +4,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from mpi.data.batches import Batches
 from mpi.data.geometry import describe
 from mpi.data.images import read_image
 from mpi.detector import Detector
-from mpi.devices import once, say
+from mpi.devices import once, precision_on, say
 from mpi.files import write_json
 from mpi.gdino.prompt import tokenize
 from mpi.results.metrics import BANDS, COLUMNS, Scored, errors
 from mpi.results.pictures import draw_batch, draw_detections
 from mpi.results.rows import write_results
-from mpi.settings import Settings, TrainSettings
+from mpi.run.plan import Plan
+from mpi.settings import Settings
 from mpi.weights.tuned import read_header, tuned_file
 
 
 @once
-def introduce(model: Detector, batches: Batches, s: TrainSettings) -> None:
-    data = batches.data
+def introduce(model: Detector, batches: Batches, plan: Plan) -> None:
+    data, s, device = batches.data, plan.settings, model.device
     ids, _, _, class_tokens = tokenize(model.tokenizer, model.tuning.words)
     labels, sides = data.objects()
     say("   boxes  median px  class: its words in the prompt")
@@ -34,7 +36,9 @@ def introduce(model: Detector, batches: Batches, s: TrainSettings) -> None:
     trainable = sum(x.numel() for x in model.trained().values())
     say(describe(batches.tiling, data))
     say(f"{trainable:,} trainable of {sum(x.numel() for x in model.parameters()):,} parameters")
-    say(f"{len(batches.tiles)} tiles from {len(data.photos)} images; {model.device}; into {s.out}")
+    say(f"{len(batches.tiles)} tiles from {len(data.photos)} images; into {s.out}")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    say(f"on {name} in {precision_on(device, s.precision)}, with --micro-batch {plan.micro_batch}")
     if s.scoring and not model.tuning.step:
         draw_batch(next(batches.load(range(1))), data.classes, s.out / "batch.png")
 

@@ -1,6 +1,8 @@
 """A whole detector from its file: one of ours, or a released one."""
 
+import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,12 +13,18 @@ from mpi.detector import Detector
 from mpi.errors import InputError, reading
 from mpi.files import checked
 from mpi.gdino.config import BASE, LARGE, TINY, Config
+from mpi.gdino.heads import Head
 from mpi.weights.sources import bert_vocabulary, find, is_local, read_weights
 
 LINES = Path(__file__).with_name("names.txt").read_text().splitlines()
 NAMES = [line.split() for line in LINES if line and not line.startswith("#")]
 # Index tables that the model computes itself, and a norm that transformers saves but never runs.
 UNUSED = re.compile(r"(relative_position_index|position_ids|swin\.layernorm\.(weight|bias))$")
+
+
+class OriginalHead(Head):
+    def logits(self, x: Tensor, text: Tensor) -> Tensor:
+        return super().logits(x * x.shape[-1] ** 0.5, text)  # it does not divide by sqrt(D)
 
 
 def load_base(weights: str) -> Detector:
@@ -32,7 +40,9 @@ def load_base(weights: str) -> Detector:
         wanted = model.state_dict()
         state = take_all(state, wanted) if about else convert(state, wanted, c)
     model.load_state_dict(state, assign=True)
-    model.source = str(Path(weights).resolve()) if is_local(weights) else weights
+    for head in [model.selection.head, *model.decoder.heads] if c.original else []:
+        head.__class__ = OriginalHead
+    model.source = os.path.abspath(weights) if is_local(weights) else weights
     return model.requires_grad_(False).eval()
 
 
@@ -46,9 +56,10 @@ def released_name(name: str, hub: bool, c: Config) -> str:
 
 
 def released_config(state: dict[str, Tensor]) -> Config:
-    """T, B or L, by the width of the norms in Swin's first stage."""
+    """T, B or L, by the width of the norms in Swin's first stage. The original has no class bias."""
     widths = [x.numel() for name, x in state.items() if re.search(r"\.0\.blocks\.\d.*norm", name)]
-    return max((TINY, BASE, LARGE), key=lambda c: widths.count(c.swin_width))
+    c = max((TINY, BASE, LARGE), key=lambda c: widths.count(c.swin_width))
+    return replace(c, original=not any(re.search("class_embed|cls_branches", x) for x in state))
 
 
 def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> dict[str, Tensor]:
@@ -66,6 +77,10 @@ def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> d
             rows = len(state.get(theirs, []))
             own = like[:0] if hub else take(state, theirs, like.new_empty(rows, c.width))
             ours[name] = torch.cat([own, ours["query_embed.weight"][rows:]])[: len(like)]
+        elif c.original and re.search(r"head(s\.\d)?\.bias", name):
+            ours[name] = torch.zeros_like(like)
+        elif c.original and theirs not in state and re.search(r"heads\.[1-5]", name):
+            ours[name] = ours[re.sub(r"\d", "0", name, count=1)].clone()  # one box head serves all
         elif "{}" in theirs:
             parts = [theirs.format(part) for part in ("query", "key", "value")]
             ours[name] = torch.cat([take(state, part, like.chunk(3)[0]) for part in parts])

@@ -8,6 +8,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 
+from mpi.gdino.fast import products
+
 # Not cuDNN's: with a mask and a length of 64 modulo 128, its gradient can be NaN (pytorch #196678).
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -21,5 +23,6 @@ def plain() -> bool:
 def chosen_kernels() -> Iterator[None]:
     # The choice is global, so detection, which may run in threads, leaves it alone.
     attention = sdpa_kernel(ATTENTION) if torch.is_grad_enabled() else nullcontext()
-    with attention, parametrize.cached():  # LoRA's W + B A is built once in a pass
+    route = products.AsConvolutions() if products.GAINS and not plain() else nullcontext()
+    with attention, route, parametrize.cached():  # LoRA's W + B A is built once in a pass
         yield

@@ -4,6 +4,7 @@ A bilinear sample is a weighted sum of four cells, so a head's output is a weigh
 a table: what F.embedding_bag computes, without ever storing the samples.
 """
 
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from mpi.gdino.grid import Grid
 
-# In one call. CUDA's kernel for a sample's gradient numbers 32 threads for each sample with an
-# int, so from 2^26 samples it would write out of bounds.
-MAX_SAMPLES = 2**25
+# Samples in one run. A CPU's should fit its cache. CUDA's kernel for a sample's gradient numbers
+# 32 threads for each sample with an int, so from 2^26 samples it would write out of bounds.
+CPU_SAMPLES, GPU_SAMPLES = 2**18, 2**25
 BORDER = 2  # cells of zeros, so that a sample clamped to the border has no value and no slope
 
 
@@ -60,59 +61,65 @@ def fast_sample(
 ) -> Tensor:
     """The reference gets no gradient, and the detector needs none for it."""
     B, _, heads, levels, points = weights.shape
-    canvas, queries = Canvas(grid, B, heads, points), MAX_SAMPLES // (B * heads * levels * points)
-    if weights.numel() <= MAX_SAMPLES:
-        return BilinearBag.apply(canvas, value, reference, offsets, weights)
-    runs = reference.split(queries, -2), offsets.split(queries, 1), weights.split(queries, 1)
-    return torch.cat([BilinearBag.apply(canvas, value, *run) for run in zip(*runs, strict=True)], 1)
+    return BilinearBag.apply(Canvas(grid, B, heads, points), value, reference, offsets, weights)
+
+
+def runs(reference: Tensor, offsets: Tensor, weights: Tensor, *more: Tensor) -> Iterator[tuple]:
+    """The same queries of each."""
+    queries = max(1, (CPU_SAMPLES if weights.is_cpu else GPU_SAMPLES) // weights[:, 0].numel())
+    others = (x.split(queries, 1) for x in (offsets, weights, *more))
+    return zip(reference.split(queries, -2), *others, strict=True)
 
 
 class BilinearBag(torch.autograd.Function):
-    """Autograd would keep a dozen tensors per sample; this keeps four."""
+    """Autograd would keep a dozen tensors per sample; this keeps only its inputs."""
 
     @staticmethod
-    def forward(
-        ctx: Any, canvas: Canvas, value: Tensor, reference: Tensor, offsets: Tensor, weights: Tensor
-    ) -> Tensor:
-        cells, (rows, fx, fy) = canvas.fill(value), canvas.locate(reference, offsets)
-        ctx.canvas = canvas
-        ctx.save_for_backward(value, rows, fx, fy, weights)
-        n = weights.shape[3] * weights.shape[4]  # samples in a bag
-        starts = torch.arange(0, rows.numel(), n, device=rows.device).int()
-        corners = zip(canvas.corners, shares(weights.flatten(2), fx, fy), strict=True)
-        bags = (bag(cells[corner:], rows, starts, share) for corner, share in corners)
-        return reduce(Tensor.add_, bags).view(*rows.shape[:2], -1)
+    def forward(ctx: Any, canvas: Canvas, value: Tensor, *samples: Tensor) -> Tensor:
+        ctx.canvas, cells, outputs = canvas, canvas.fill(value), []
+        ctx.save_for_backward(value, *samples)
+        for reference, offsets, weights in runs(*samples):
+            rows, fx, fy = canvas.locate(reference, offsets)
+            n = weights.shape[3] * weights.shape[4]  # samples in a bag
+            starts = torch.arange(0, rows.numel(), n, device=rows.device).int()
+            corners = zip(canvas.corners, shares(weights.flatten(2), fx, fy), strict=True)
+            bags = (bag(cells[corner:], rows, starts, share) for corner, share in corners)
+            outputs.append(reduce(Tensor.add_, bags).view(*rows.shape[:2], -1))
+        return torch.cat(outputs, dim=1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        canvas, (value, rows, fx, fy, weights) = ctx.canvas, ctx.saved_tensors
-        cells, n = canvas.fill(value), weights.shape[3] * weights.shape[4]
-        grad, rows = grad.contiguous().view(-1, cells.shape[1]), rows.flatten()
-        outputs = torch.arange(len(grad), device=rows.device).int()
-        output = outputs[:, None].expand(-1, n).flatten()  # that each sample went to
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        canvas, (value, *samples) = ctx.canvas, ctx.saved_tensors
+        cells, grad_offsets, grad_weights = canvas.fill(value), [], []
+        grad_cells = torch.zeros_like(cells)
+        for reference, offsets, weights, grad in runs(*samples, grad_output):
+            rows, fx, fy = canvas.locate(reference, offsets)
+            grad, rows = grad.contiguous().view(-1, cells.shape[1]), rows.flatten()
+            outputs, n = torch.arange(len(grad), device=rows.device).int(), len(rows) // len(grad)
+            output = outputs[:, None].expand(-1, n).flatten()  # that each sample went to
 
-        # The gradient's dot product with each corner's row: a is top left, d bottom right.
-        # This is private, but the public way to it would compute every bag again.
-        dot = torch.ops.aten._embedding_bag_per_sample_weights_backward
-        a, b, c, d = (
-            dot(grad, cells[corner:], rows, outputs * n, output, 0).view_as(fx)
-            for corner in canvas.corners
-        )
-        upper, lower = a.lerp(b, fx), c.lerp(d, fx)
-        grad_weights = upper.lerp(lower, fy).view_as(weights)
-        slopes = (b - a).lerp(d - c, fy), lower - upper
-        grad_offsets = torch.stack([weights * s.view_as(weights) for s in slopes], dim=-1)
+            # The gradient's dot product with each corner's row: a is top left, d bottom right.
+            # This is private, but the public way to it would compute every bag again.
+            dot = torch.ops.aten._embedding_bag_per_sample_weights_backward
+            a, b, c, d = (
+                dot(grad, cells[corner:], rows, outputs * n, output, 0).view_as(weights)
+                for corner in canvas.corners
+            )
+            fx, fy = fx.view_as(weights), fy.view_as(weights)
+            upper, lower = a.lerp(b, fx), c.lerp(d, fx)
+            grad_weights.append(upper.lerp(lower, fy))
+            slopes = (b - a).lerp(d - c, fy), lower - upper
+            grad_offsets.append(torch.stack([weights * slope for slope in slopes], dim=-1))
 
-        # A row's gradient is a bag too: of the outputs' gradients, over the samples that read it.
-        rows, order = rows.sort(stable=True)
-        rows, readers = rows.long().unique_consecutive(return_counts=True)
-        starts = (readers.cumsum(0) - readers).int()
-        output, *in_order = (x.flatten().index_select(0, order) for x in (output, weights, fx, fy))
-        grad_cells = cells.zero_()
-        for corner, share in zip(canvas.corners, shares(*in_order), strict=True):
-            grad_cells[corner:].index_add_(0, rows, bag(grad, output, starts, share))
+            # A row's gradient is a bag too: of the gradients of the outputs that read it.
+            rows, order = rows.sort(stable=True)
+            rows, readers = rows.long().unique_consecutive(return_counts=True)
+            starts = (readers.cumsum(0) - readers).int()
+            output, *parts = (x.flatten().index_select(0, order) for x in (output, weights, fx, fy))
+            for corner, share in zip(canvas.corners, shares(*parts), strict=True):
+                grad_cells[corner:].index_add_(0, rows, bag(grad, output, starts, share))
         grad_value = grad_cells.view(len(value), canvas.cells, -1).index_select(1, canvas.places)
-        return None, grad_value, None, grad_offsets, grad_weights
+        return None, grad_value, None, torch.cat(grad_offsets, 1), torch.cat(grad_weights, 1)
 
 
 def bag(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
