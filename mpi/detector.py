@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mpi.data.dataset import listed, readable
+from mpi.data.dataset import in_words, listed, readable
 from mpi.gdino.fast import chosen_kernels
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import Insertions
@@ -49,7 +49,7 @@ class Detector(GroundingDINO):
     def prompt(self, classes: Sequence[str] | None = None) -> Prompt:
         """A tuned model reads all the words that it was tuned on, and reports those asked for."""
         if not self.tuning:
-            return super().prompt([readable(name) for name in listed(classes)])
+            return super().prompt([in_words(readable(name)) for name in listed(classes)])
         prompt, asked = super().prompt(self.tuning.words), classes or self.tuning.classes
         labels = [self.tuning.label(name) for name in listed(asked)]
         return prompt._replace(class_tokens=prompt.class_tokens[labels])

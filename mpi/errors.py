@@ -33,9 +33,9 @@ def reading(source: object, kind: str, errors: Any = Exception) -> Iterator[None
     """
     try:
         yield
-    except InputError:  # it names its cause already
-        raise
     except errors as error:
+        if isinstance(error, InputError) and str(source) in str(error):
+            raise
         raise InputError(f"cannot read {source} as {kind}: {explain(error)}") from error
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpi.errors import InputError
+from mpi.errors import refuse
 from mpi.gdino.fast.pieces import in_pieces
 from mpi.gdino.layers import sinusoid
 
@@ -33,11 +33,9 @@ GROUPS = {
 def select_points(names: Sequence[str]) -> list[str]:
     """Expand group names, and put the points in the model's order."""
     chosen = {point for name in names for point in GROUPS.get(name, [name])}
-    if unknown := chosen - set(POINTS):
-        raise InputError(
-            f"unknown point {min(unknown)!r}: use {', '.join(GROUPS)}, or names such as "
-            "bert, swin, enhancer.0.text and decoder.5.image"
-        )
+    advice = f"use {', '.join(GROUPS)}, or names such as bert, swin and decoder.5.image"
+    for point in sorted(chosen):
+        refuse(point not in POINTS, f"unknown point {point!r}: {advice}")
     return [point for point in POINTS if point in chosen]
 
 

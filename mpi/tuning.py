@@ -51,11 +51,9 @@ class Tuning:
 
     def label(self, asked: str) -> int:
         """Where this class stands among the tuned ones."""
-        if not (name := find(asked, self.wording)):
-            raise InputError(
-                f"class {asked!r} is not among the tuned ones ({', '.join(self.words)}): "
-                "leave out the tuned file to find it zero-shot, or tune on data that has it"
-            )
+        absent = f"class {asked!r} is not among the tuned ones ({', '.join(self.words)})"
+        name = find(asked, self.wording) or ""
+        refuse(not name, f"{absent}: leave out the tuned file to find it zero-shot")
         return self.classes.index(name)
 
     def held_out(self, data: Dataset) -> Any:
@@ -77,10 +75,8 @@ def tuning_for(model: Detector, data: Dataset, s: TrainSettings) -> Tuning:
     old, chosen_on = model.tuning, "the validation images" * (s.scoring and s.protocol.keep_best)
     if s.resume:
         return replace(old, chosen_on=chosen_on)
-    for words in data.wording.values():
-        if not old or words not in old.words:
-            readable(words)
-    tokenize(model.tokenizer, list(data.wording.values()))  # refuses them before the run begins
+    words = [x if old and x in old.words else readable(x) for x in data.wording.values()]
+    tokenize(model.tokenizer, words)  # so that too many are refused before the run begins
     # LoRA's rank is the highest that trains no more than MPI does: 3 at full size, and 1 for nano.
     rank = max(1, model.config.width // 80) * (4 if "hashed-lora" in s.method else 1)
     tuning = Tuning(
@@ -89,7 +85,7 @@ def tuning_for(model: Detector, data: Dataset, s: TrainSettings) -> Tuning:
         points=select_points(s.points),
         rank=s.rank or rank,
         classes=data.classes,
-        words=list(data.wording.values()),
+        words=words,
         tiling=tiling_for(model, s, data),
         base=old.base if old else model.source,
         fingerprint=old.fingerprint if old else fingerprint(model),

@@ -108,7 +108,7 @@ if __name__ == "__main__":
         merged = time.perf_counter()
         score(data, found, tiling.protocol)
         scored = time.perf_counter()
-        write_results(folder / "found.json", found, range(len(found)), data.category_ids)
+        write_results(folder / "found.json", found, range(len(found)), list(data.ids.values()))
         print(f"{sum(len(d.scores) for d in found):,} boxes in {peak_gigabytes():.1f} GB:", end=" ")
         print(f"merged in {merged - start:.0f} s, scored in {scored - merged:.0f} s,", end=" ")
         print(f"written in {time.perf_counter() - scored:.0f} s")

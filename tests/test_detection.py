@@ -36,7 +36,7 @@ class Oracle:
         self.config, self.seen = config, []
 
     def prompt(self, classes):
-        return SimpleNamespace(class_tokens=torch.ones(1, 1))
+        return SimpleNamespace(class_tokens=torch.ones(1, 1), ids=[0])
 
     def insertions(self, size, prompt):
         return {}

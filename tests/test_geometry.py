@@ -165,10 +165,10 @@ def test_a_tiles_share_of_the_decoding_does_not_grow_with_the_photo(tmp_path, si
 
 def test_large_photos_are_not_all_decoded_at_once():
     def ahead(sizes):
-        next(prefetch(str, sizes := iter(sizes), workers=8, pixels=float))
+        next(prefetch(str, sizes := iter(sizes), workers=8, weigh=int))
         return 100 - len(list(sizes))
 
-    assert ahead([120e6] * 100) == 2 and ahead([1e6] * 99 + [120e6]) > 8
+    assert ahead([31] * 100) == 2 and ahead([1] * 99 + [31]) > 8
 
 
 def test_photos_without_objects_are_trained_on(tmp_path):
@@ -200,7 +200,7 @@ def test_a_labelled_photo_past_the_limit_is_refused_before_any_work(tmp_path):
 
 
 @given(st.integers(0, 999))
-def test_merging_by_regions_changes_almost_nothing(seed):
+def test_merging_in_strips_changes_almost_nothing(seed):
     torch.manual_seed(seed)
     tiling = Tiling((64, 64), NANO, 16)
     windows, sides = tiling.windows(300, 200), torch.tensor([1, 1, 0.4, 0.4])
@@ -208,10 +208,10 @@ def test_merging_by_regions_changes_almost_nothing(seed):
     seen = Seen(0, (300, 200), tiling, windows, found)
     for merge in (seen.pairs, lambda: seen.objects([0.3] * 3)):
         whole = {*merge().scores.tolist()}
-        with mock.patch("mpi.results.merging.REGION", 100):
-            by_regions = merge().scores.tolist()
-        assert by_regions == sorted(by_regions, reverse=True)
-        assert len(whole ^ {*by_regions}) <= len(whole) / 100
+        with mock.patch("mpi.results.merging.STRIP", 100):
+            in_strips = merge().scores.tolist()
+        assert in_strips == sorted(in_strips, reverse=True)
+        assert len(whole ^ {*in_strips}) <= len(whole) / 100
 
 
 def test_a_zoom_costs_a_thumbnail(tmp_path):

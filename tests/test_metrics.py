@@ -112,7 +112,9 @@ def test_the_best_f1_by_hand(tmp_path):
     found = [(*truth[0], 0.9), (*false, 0.8), (*truth[1], 0.7), (*truth[2], 0.5)]
     found += [(0, 20 * i, 300, 10, 10, 0.5) for i in range(5)]  # no threshold leaves just these out
     best = scored(tmp_path, [truth], [found])["best_f1"]["car"]
-    assert best == pytest.approx({"boxes": 4, "precision": 200 / 3, "recall": 50, "threshold": 0.7})
+    assert best == pytest.approx(
+        {"boxes": 4, "precision": 200 / 3, "recall": 50, "threshold": 0.51}
+    )
 
 
 @pytest.mark.parametrize(("boxes", "threshold", "precision"), [(19, 0.3, 50), (20, 0.51, 100)])

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, count, groupby, islice, tee, zip_longest
+from itertools import chain, count, groupby, islice, tee
 from typing import NamedTuple
 
 import numpy as np
@@ -41,17 +41,13 @@ def clip_boxes(photo: Photo, windows: list[Window]) -> tuple[np.ndarray, np.ndar
 
 def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
     """Every tile with an object, and a few without, so that background is taught."""
-    tiles, empty, bare, protocol = [], [], [], tiling.protocol
-    rng = np.random.default_rng(seed)
+    tiles, empty, bare, protocol = [], list[Tile](), list[Tile](), tiling.protocol
     for photo in data.photos:
         extent = photo.size
         if protocol.annotated_only:  # the grid ends just past the last annotation
             last = (photo.boxes[:, 2:].max(0, initial=0) + 5).clip(tiling.tile).astype(int)
             extent = tuple(np.minimum(last, photo.size).tolist())
         all_windows = tiling.windows(*extent)
-        if not len(photo.boxes):
-            bare.append([(photo, all_windows[i]) for i in rng.permutation(len(all_windows))])
-            continue
         for start in range(0, len(all_windows), 64):  # a few at a time, to bound the memory
             windows = all_windows[start : start + 64]
             cut, seen = clip_boxes(photo, windows)
@@ -62,18 +58,13 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
             crowded = f"{photo.path} has over {MOST_BOXES} boxes in one tile: raise --enlarge"
             refuse(counts.max() > MOST_BOXES, crowded)
             tiles += [(photo, windows[i]) for i in np.flatnonzero(counts)]
-            empty += [(photo, windows[i]) for i in np.flatnonzero(~seen.any(1))]
+            pool = empty if len(photo.boxes) else bare
+            pool += [(photo, windows[i]) for i in np.flatnonzero(~seen.any(1))]
     refuse(not tiles, f"{data.name} has no box to train on")
-    background = [empty[i] for i in rng.permutation(len(empty))[: math.ceil(len(tiles) / 8)]]
-    # Photos with no object are there to teach away false alarms, and may fill half of an epoch.
-    in_turn = chain(*zip_longest(*(bare[i] for i in rng.permutation(len(bare)))))
-    background += islice(filter(None, in_turn), len(tiles))
-    return tiles if tiling.paper else tiles + background
-
-
-def bundle(photo: Photo) -> int:
-    """How many of its tiles come in a row, so that a tile's share of the decoding stays small."""
-    return math.ceil(photo.pixels() / 4e6) or 1
+    # Photos with no object are there to teach away false alarms, so their tiles get more room.
+    pools = [(empty, math.ceil(len(tiles) / 8)), (bare, len(tiles))] * (not tiling.paper)
+    rng = np.random.default_rng(seed)
+    return tiles + [pool[i] for pool, most in pools for i in rng.permutation(len(pool))[:most]]
 
 
 def target_of(photo: Photo, window: Window, flipped: bool, protocol: Protocol) -> Target:
@@ -119,10 +110,11 @@ class Batches:
             yield [(*moved(self.tiles[i], moves[i]), flips[i]) for i in chosen]
 
     def bundled(self, order: np.ndarray) -> np.ndarray:
+        """A large photo's tiles come a few in a row, and share one decoding."""
         bundles, counters = defaultdict(list), defaultdict[int, count](count)
         for i in order:
             photo = self.tiles[i][0]
-            bundles[id(photo), next(counters[id(photo)]) // bundle(photo)].append(i)
+            bundles[id(photo), next(counters[id(photo)]) // photo.weight()].append(i)
         return np.concatenate(list(bundles.values()))
 
     def cut(self, tiles: list[tuple[Photo, Window, bool]]) -> list:
@@ -133,8 +125,8 @@ class Batches:
     def load(self, steps: range, workers: int = 1) -> Iterator[Batch]:
         plan, ahead = tee(self.plan(steps))
         runs = groupby(chain.from_iterable(map(share, ahead)), key=lambda tile: id(tile[0]))
-        jobs = ([x, *islice(run, bundle(x[0]) - 1)] for _, run in runs for x in run)
-        cuts = chain.from_iterable(prefetch(self.cut, jobs, workers, lambda x: x[0][0].pixels()))
+        jobs = ([x, *islice(run, x[0].weight() - 1)] for _, run in runs for x in run)
+        cuts = chain.from_iterable(prefetch(self.cut, jobs, workers, lambda x: x[0][0].weight()))
         for step, tiles in zip(steps, plan, strict=True):
             pixels = {i: x for i in share(range(len(tiles))) if (x := next(cuts)) is not None}
             seed = int(np.random.default_rng([self.seed, step, 1]).integers(2**32))

@@ -11,7 +11,7 @@ import numpy as np
 from pycocotools.mask import frPyObjects, toBbox
 
 from mpi.data.dataset import Dataset, Photo, in_words
-from mpi.errors import reading
+from mpi.errors import reading, refuse
 
 REGION = re.compile(r"ignored?([ _-]?regions?)?|don'?t[ _-]?care", re.IGNORECASE)
 BACKGROUND = re.compile(r"_*background_*", re.IGNORECASE)
@@ -36,54 +36,43 @@ def read_coco(path: Path, with_files: bool = False, flags: tuple[str, ...] = FLA
         [coco] = entries([json.loads(path.read_bytes())], "images", "annotations", "categories")
         images = by_id(entries(coco["images"], "id", *["file_name"] * with_files), "image")
         categories = by_id(entries(coco["categories"], "id", "name"), "category")
-        rows, mended = defaultdict(list), Counter[str]()
+        rows, fates = defaultdict(list), defaultdict[int, Counter[str]](Counter)  # by label
         shape = "segmentation" if any("segmentation" in x for x in coco["annotations"]) else "bbox"
         for row in entries(coco["annotations"], "image_id", "category_id", shape):
             if row.get("image_id") is None or row.get("category_id") is None:
-                mended["boxes left out as having no class or no image"] += 1
+                fates[-1]["boxes left out as having no class or no image"] += 1
                 continue
             for link, listed in [("image_id", images), ("category_id", categories)]:
-                if key(row[link]) not in listed:
-                    raise ValueError(f"an annotation has {link} {row[link]}, which is not listed")
+                refuse(key(row[link]) not in listed, f"a box's {link}, {row[link]}, is not listed")
             rows[key(row["image_id"])].append(row)
 
         classes = real_classes(categories, {key(x.get("category_id")) for x in coco["annotations"]})
         labels, photos = {id: label for label, id in enumerate(classes.values())}, []
-        fates = defaultdict[str, Counter[str]](Counter)  # of each category's boxes: "" if taught
         for id, image in images.items():
             size = int(number(image.get("width"))), int(number(image.get("height")))
-            boxes = [read_box(row, labels, size, flags, mended) for row in rows[id]]
-            for row, (_, fate) in zip(rows[id], boxes, strict=True):
-                fates[key(row["category_id"])][fate] += 1
+            boxes = [read_box(row, labels, size, flags, fates) for row in rows[id]]
             name = str(image.get("file_name", id)).replace("\\", "/")
-            table = np.reshape([box for box, _ in boxes if box], (-1, 7))
+            table = np.reshape([box for box in boxes if box], (-1, 7))
             photos.append(Photo(image["id"], Path(name), name, size, table))
         check_box_format(photos)
-    ids = [categories.pop(id)["id"] for id in classes.values()]
-    mended = sum(fates.values(), mended)
-    notes = [f"{path}: {what}: {count}" for what, count in mended.items() if what]
-    dropped = {
-        name: "; ".join(f"{what}: {count}" for what, count in fates[id].items() if what)
-        for name, id in classes.items()
-        if 2 * fates[id][""] < fates[id].total()
-    }
+    ids = {name: categories.pop(id)["id"] for name, id in classes.items()}
+    notes = [f"{path}: {fate}: {n}" for fate, n in sum(fates.values(), Counter()).items() if fate]
     wording = {name: in_words(name) for name in classes}
-    return Dataset(str(path), wording, photos, ids, list(categories), notes, dropped)
+    by_name = {name: fates[label] for label, name in enumerate(classes)}
+    return Dataset(str(path), wording, photos, ids, list(categories), notes, by_name)
 
 
 def entries(listed: list[Any], *needed: str) -> list[Entry]:
     has = dict.fromkeys(name for entry in listed for name in dict(entry))
-    if listed and not has.keys() >= set(needed):
-        some = ", ".join(list(has)[:20]) or "none"
-        raise ValueError(f"an entry's keys must include {', '.join(needed)}, and are {some}")
+    keys = f"must include {', '.join(needed)}, and are {', '.join(list(has)[:20]) or 'none'}"
+    refuse(listed and not has.keys() >= set(needed), f"an entry's keys {keys}")
     return listed
 
 
 def by_id(listed: list[Entry], kind: str) -> dict[str, Entry]:
-    if not listed:
-        raise ValueError(f"it lists no {kind}")
-    if twice := [id for id, n in Counter(key(entry["id"]) for entry in listed).items() if n > 1]:
-        raise ValueError(f"{kind} id {twice[0]} is listed twice")
+    refuse(not listed, f"it lists no {kind}")
+    [(commonest, count)] = Counter(key(entry["id"]) for entry in listed).most_common(1)
+    refuse(count > 1, f"{kind} id {commonest} is listed twice")
     return {key(entry["id"]): entry for entry in listed}
 
 
@@ -92,13 +81,12 @@ def real_classes(categories: dict[str, Entry], used: set[str]) -> dict[str, str]
     classes: dict[str, str] = {}
     parents = {up for x in categories.values() if (up := x.get("supercategory")) != x["name"]}
     for id, category in categories.items():
-        if category["name"] is None or not (name := str(category["name"]).strip()):
-            raise ValueError(f"category {id} has no name")
+        name = str(category["name"]).strip()
+        refuse(category["name"] is None or not name, f"category {id} has no name")
         spare = id not in used and (name in parents or BACKGROUND.fullmatch(name))
-        if not spare and not REGION.fullmatch(name) and classes.setdefault(name, id) != id:
-            raise ValueError(f"two categories are named {name!r}")
-    if not classes:
-        raise ValueError("none of its categories is a class of objects")
+        if not spare and not REGION.fullmatch(name):
+            refuse(classes.setdefault(name, id) != id, f"two categories are named {name!r}")
+    refuse(not classes, "none of its categories is a class of objects")
     return classes
 
 
@@ -114,10 +102,10 @@ def bounds(row: Entry) -> list[float]:
     return np.append(points.min(0), np.ptp(points, 0)).tolist() if len(points) else [0] * 4
 
 
-def read_box(row: Entry, labels: dict, size: Any, flags: Any, mended: Counter) -> tuple[list, str]:
-    """A row of a photo's table or nothing, and what became of the box if it is not taught."""
+def read_box(row: Entry, labels: dict, size: Any, flags: Any, fates: dict[int, Counter]) -> list:
+    """A row of a photo's table, or nothing. `fates` counts what becomes of each label's boxes."""
     more = row["attributes"] if isinstance(row.get("attributes"), dict) else {}  # CVAT's
-    x, y, w, h = bounds(row)
+    (x, y, w, h), label = bounds(row), labels.get(key(row["category_id"]), -1)
     if min(w, h) > 0 and (angle := math.radians(number(more.get("rotation")))):
         cos, sin = abs(math.cos(angle)), abs(math.sin(angle))  # the upright box around a turned one
         width, height = w * cos + h * sin, w * sin + h * cos
@@ -125,16 +113,16 @@ def read_box(row: Entry, labels: dict, size: Any, flags: Any, mended: Counter) -
     outside = x >= (size[0] or math.inf) or y >= (size[1] or math.inf) or min(x + w, y + h) <= 0
     faults = {"not finite": not math.isfinite(x + y + w + h), "empty": w <= 0 or h <= 0}
     if fault := next(filter(faults.get, faults), "outside the image" * outside):
-        return [], f"boxes left out as {fault}"
+        fates[label][f"boxes left out as {fault}"] += 1
+        return []
     area = float(row.get("area") or w * h)  # a mask's may be smaller than its box
     if not 0 < area <= (w + 1) * (h + 1):
-        mended["impossible `area` values replaced by width x height"] += 1
+        fates[-1]["impossible `area` values replaced by width x height"] += 1
         area = w * h
-    label = labels.get(key(row["category_id"]), -1)
     why = ["their category"] * (label < 0)
     why += [f"`{x}`" for x in flags if str(row.get(x) or more.get(x)).lower() in TRUE]
-    fate = f"ignore regions from {why[0]}" if why else ""
-    return [x, y, x + w, y + h, label, area, bool(why)], fate
+    fates[label][f"ignore regions from {why[0]}" if why else ""] += 1  # "" for an object
+    return [x, y, x + w, y + h, label, area, bool(why)]
 
 
 def check_box_format(photos: list[Photo]) -> None:
@@ -143,7 +131,7 @@ def check_box_format(photos: list[Photo]) -> None:
     size = np.repeat([photo.size for photo in photos], [len(p.boxes) for p in photos], axis=0)
     last, wanted = end - start, "COCO's are [x, y, width, height] in pixels"  # bbox[2:]
     fit_as_corners = ((start < last) & (last <= size + 1)).all(1).sum() > 0.9 * len(size)
-    if fit_as_corners and (end > 1.1 * size).any(1).sum() > len(size) / 4:
-        raise ValueError(f"its boxes overrun their images, and would fit as two corners: {wanted}")
-    if (last < 1).any() and max(start.max(), last.max()) <= 1:
-        raise ValueError(f"its boxes are fractions of the image: {wanted}")
+    corners = fit_as_corners and (end > 1.1 * size).any(1).sum() > len(size) / 4
+    refuse(corners, f"its boxes overrun their images, and would fit as two corners: {wanted}")
+    fractions = (last < 1).any() and max(start.max(), last.max()) <= 1
+    refuse(fractions, f"its boxes are fractions of the image: {wanted}")

@@ -1,12 +1,11 @@
 """Labelled photos. A class has a name, as the labels spell it, and words that the model reads."""
 
 import hashlib
-import random
 import re
 import unicodedata
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from pathlib import Path
+from random import Random
 from typing import Any
 from urllib.parse import unquote
 
@@ -26,15 +25,16 @@ class Photo:
     name: str = ""  # of its file, as the annotations have it
     size: tuple[int, int] = (0, 0)  # width, height
     table: np.ndarray = field(default_factory=lambda: np.zeros((0, 7)))  # a row for each box
-    marks: tuple[str, str] = ("", "")  # by which a model knows it again: see identity.py
+    marks: tuple[str, ...] = ("", "")  # by which a model knows it again: see identity.py
 
     def __post_init__(self) -> None:
         self.boxes, self.areas = self.table[:, :4], self.table[:, 5]  # (N, 4), (N,)
         self.labels = self.table[:, 4].astype(int)  # (N,): -1 for a region of no class
         self.ignored = self.table[:, 6] > 0  # (N,): True for crowds and regions to ignore
 
-    def pixels(self) -> int:
-        return self.size[0] * self.size[1]
+    def weight(self) -> int:
+        """What it costs to decode and to hold, in units of four megapixels."""
+        return 1 + self.size[0] * self.size[1] // 4_000_000
 
 
 @dataclass
@@ -42,23 +42,21 @@ class Dataset:
     name: str
     wording: Wording
     photos: list[Photo] = field(default_factory=list)
-    category_ids: list[Any] = field(default_factory=list)  # of each class, as the file has them
+    ids: dict[str, Any] = field(default_factory=dict)  # of the file's classes, as it has them
     other_ids: list[Any] = field(default_factory=list)  # of categories that are not classes
     notes: list[str] = field(default_factory=list)  # what the user should know of the reading
-    dropped: dict[str, str] = field(default_factory=dict)  # why a class lost most of its boxes
+    fates: dict[str, Any] = field(default_factory=dict)  # of each class's boxes, counted
     trained: set[str] = field(default_factory=set)  # the marks of all that the model is trained on
-    held_out: bool = False  # it is one side of a file that we divided
 
     @property
     def classes(self) -> list[str]:
         return list(self.wording)
 
-    def subset(self, count: int, seed: int = 0) -> "Dataset":
-        places = random.Random(seed).sample(range(len(self.photos)), min(count, len(self.photos)))
+    def take(self, places: Any) -> "Dataset":
         return replace(self, photos=[self.photos[i] for i in sorted(places)])
 
-    def take(self, which: Any) -> "Dataset":
-        return replace(self, photos=list(compress(self.photos, which)))
+    def subset(self, count: int, seed: int = 0) -> "Dataset":
+        return self.take(Random(seed).sample(range(len(self.photos)), min(count, len(self.photos))))
 
     def marks(self) -> set[str]:
         return {mark for photo in self.photos for mark in photo.marks}
@@ -86,11 +84,11 @@ def in_words(name: str) -> str:
 
 
 def readable(name: str) -> str:
-    """Its words. BERT knows only English, and can at best spell out another script."""
+    """BERT knows only English, and can at best spell out another script."""
     scripts = {unicodedata.name(c, "?")[:5] for c in folded(name) if c.isalpha() or c > "\u2100"}
     advice = f'give English words for every such class, as in --classes "{name}=WORDS,..."'
     refuse(scripts - {"LATIN"}, f"the model cannot read {name!r}: {advice}")
-    return in_words(name)
+    return name
 
 
 def listed(classes: Any) -> list[str]:
@@ -139,8 +137,6 @@ def choose(data: Dataset, asked: Wording | None, tuned: Wording, training: bool)
     for photo in data.photos:
         photo.table[:, 4] = new[photo.labels]
     data.photos = [replace(x, table=x.table[x.table[:, 4] > -2]) for x in data.photos]
-    ids = dict(zip(data.classes, data.category_ids, strict=True))
-    data.wording, data.category_ids = wording, [ids.pop(name, name) for name in wording]
-    data.other_ids += ids.values()
-    data.notes += [f"{data.name}: classes left out: {', '.join(ids)}"] if ids else []
-    return data
+    if others := ", ".join(name for name in data.classes if name not in wording):
+        data.notes.append(f"{data.name}: classes left out: {others}")
+    return replace(data, wording=wording)

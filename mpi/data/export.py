@@ -1,11 +1,10 @@
 """Finding the annotation files in an export's folder, and the images that each one lists."""
 
-import os
 import re
 from collections import defaultdict
 from contextlib import suppress
-from functools import cache
 from glob import glob
+from os.path import isdir, isfile, relpath
 from pathlib import Path
 
 from mpi.data.dataset import Dataset, folded
@@ -19,7 +18,7 @@ GIVE_FILES = "use --annotations FILE --images DIR"
 
 def split_of(path: Path, export: Path) -> str:
     """The split that a file or folder is named for, or else its nearest folder, or "" for none."""
-    for name in reversed(Path(os.path.relpath(path, export).lower()).parts):
+    for name in reversed(Path(relpath(path, export).lower()).parts):
         for split, word in SPLITS.items():
             if re.search(f"(?<![a-z]){word}(?![a-z])", name):
                 return split
@@ -33,9 +32,7 @@ def inside(folder: Path, pattern: str) -> list[Path]:
 
 def find_files(export: Path) -> dict[str, list[Path]]:
     """COCO files by split. If none is named for training, those named for no split are for it."""
-    paths = [
-        x for x in inside(export, "*.json") if not NOT_BOXES.search(os.path.relpath(x, export))
-    ]
+    paths = [x for x in inside(export, "*.json") if not NOT_BOXES.search(relpath(x, export))]
     files = defaultdict[str, list[Path]](list)
     for path in paths:  # a lone file may be in the folder of one split
         files[split_of(path, export if paths[1:] else export.absolute().parent)].append(path)
@@ -50,46 +47,36 @@ def find_files(export: Path) -> dict[str, list[Path]]:
 def locate(data: Dataset, root: Path, search: bool) -> None:
     """Give the photos their paths and sizes. Their folder is `root`, or with `search` below it: one
     that is named for their split if that has a fair share of them, or else for none, or any."""
+    paths, spelled = inside(root, "*"), defaultdict(list)
+    for path in paths:
+        spelled[folded(str(path))].append(path)
 
-    @cache
-    def listing(folder: Path) -> dict[str, Path | None]:
-        """None where two names fold alike."""
-        paths: dict[str, Path | None] = {}
-        for path in folder.glob("*"):
-            paths[folded(path.name)] = None if folded(path.name) in paths else path
-        return paths
-
-    def file(path: Path, name: str) -> Path | None:
-        for part in Path(name).parts:
-            exact = path / part
-            path = exact if os.path.exists(exact) else listing(path).get(folded(part)) or exact
-        return path if os.path.isfile(path) else None
+    def file(path: Path) -> Path | None:
+        alike = [path] if isfile(path) else spelled[folded(str(path))]
+        return alike[0] if len(alike) == 1 else None
 
     names = [photo.name for photo in data.photos]
     bare = [name.rpartition("/")[2] for name in names]  # a tool may put its own folders in a name
     spellings = [names, bare] if len(set(bare)) == len(set(names)) else [names]
     ways = [
-        (sum(bool(file(folder, name)) for name in own[:: len(own) // 32 + 1]), folder, own)
-        for folder in [root, *(inside(root, "*/") if search else [])]
+        (sum(bool(file(folder / name)) for name in own[:: len(own) // 32 + 1]), folder, own)
+        for folder in [root, *filter(isdir, paths if search else [])]
         for own in spellings
     ]
     likely, most = {split_of(Path(data.name), root): 2, "": 1}, max(way[0] for way in ways)
-    merits = [
-        (2 * n >= most, likely.get(split_of(x, root)) or 0, y is names, n) for n, x, y in ways
-    ]
+    merits = [(2 * n >= most, likely.get(split_of(x, root), 0), y is names, n) for n, x, y in ways]
     best = max(merits)
     (_, folder, names), *rivals = (way for i, way in enumerate(ways) if merits[i] == best)
     for count, other, _ in rivals:
         twice = count and (other / names[0]).resolve() != (folder / names[0]).resolve()
         refuse(twice, f"both {folder} and {other} hold {names[0]}: {GIVE_FILES}")
-    paths = {name: path for name in names if (path := file(folder, name))}
-    if missing := [name for name in names if name not in paths]:
-        some = ", ".join(missing[:5])
-        raise InputError(f"{len(missing)} of {len(names)} images are missing from {folder}: {some}")
+    missing = [name for name in names if not file(folder / name)]
+    some = ", ".join(missing[:5])
+    refuse(missing, f"{len(missing)} of {len(names)} images are missing from {folder}: {some}")
 
     data.notes.insert(0, f"{data.name}: {len(names)} images in {folder}")
     for photo, name in zip(data.photos, names, strict=True):
-        photo.path, stated = paths[name], photo.size
+        photo.path, stated = file(folder / name) or photo.path, photo.size
         with suppress(InputError):  # it is named and left out where it is decoded
             photo.size = image_size(photo.path)
         check_size(photo.path, photo.size)

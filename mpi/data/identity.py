@@ -11,14 +11,8 @@ from scipy.sparse.csgraph import connected_components
 
 from mpi.data.dataset import Dataset, Photo, folded
 
-MOST_HELD_OUT = 1000
+MOST_HELD_OUT, SAMPLE = 1000, 2**16
 ENDING = re.compile(r"(_[a-z]{3,4})?\.rf\..*|\.\w+$")  # Roboflow's copies are NAME_jpg.rf.HASH.jpg
-
-
-def short_hash(fact: object) -> str:
-    return hashlib.sha256(fact if isinstance(fact, bytes) else ascii(fact).encode()).hexdigest()[
-        :12
-    ]
 
 
 def give_marks(photos: list[Photo]) -> None:
@@ -27,12 +21,10 @@ def give_marks(photos: list[Photo]) -> None:
     bare = [name.rpartition("/")[2] for name in names]
     names = bare if len(set(bare)) >= min(5, len(set(names))) else names
     for photo, name in zip(photos, names, strict=True):
-        size, sample = photo.path.stat().st_size, b""
-        with photo.path.open("rb") as file:
-            for quarter in range(4):  # to read it all would take minutes for a large data set
-                file.seek(size * quarter // 4)
-                sample += file.read(16_384)
-        photo.marks = short_hash(name), short_hash(b"%d %b" % (size, sample))
+        size = photo.path.stat().st_size  # to read it all would take minutes for a large data set
+        middle = np.fromfile(photo.path, np.uint8, SAMPLE, offset=max(0, size - SAMPLE) // 2)
+        facts = ascii(name).encode(), b"%d %b" % (size, middle.tobytes())
+        photo.marks = tuple(hashlib.sha256(fact).hexdigest()[:12] for fact in facts)
 
 
 def divide(data: Dataset, trained: Iterable[str], seed: int | None = None) -> np.ndarray:

@@ -20,7 +20,7 @@ from mpi.settings import Protocol
 
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 MAX_PIXELS = 500_000_000
-IN_FLIGHT = 100_000_000  # decoded pixels, of 4 bytes each
+IN_FLIGHT = 32  # the weight of the photos that are read ahead
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 CONVERT = "convert them to JPEG or PNG"
 LIFTING = Lock()
@@ -36,7 +36,7 @@ def opened(path: str | Path) -> Iterator[Image.Image]:
         lifted.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
         image = Image.open(file)
-        if image.width * image.height < IN_FLIGHT / 2:
+        if image.width * image.height < MAX_PIXELS / 8:
             lifted.close()
         yield image
 
@@ -117,13 +117,13 @@ def normalise(tiles: Sequence[np.ndarray], device: torch.device) -> torch.Tensor
     return ((torch.from_numpy(np.stack(tiles)).to(device) - mean) / std).permute(0, 3, 1, 2)
 
 
-def prefetch(work: Callable, items: Iterable, workers: int, pixels: Any = None) -> Iterator[Any]:
-    """map(), a few items ahead, or as many as fit in memory if each item's `pixels` are known.
+def prefetch(work: Callable, items: Iterable, workers: int, weigh: Any = None) -> Iterator[Any]:
+    """map(), a few items ahead, or as many as fit in memory by each one's weight.
     Threads are enough, as Pillow decodes without Python's lock."""
     with ThreadPoolExecutor(workers) as pool:
         pending = deque[Any]()
         for item in items:
-            weight = max(pixels(item), IN_FLIGHT / 50) if pixels else IN_FLIGHT / workers
+            weight = weigh(item) if weigh else IN_FLIGHT / workers
             pending.append((pool.submit(work, item), weight))
             while len(pending) > 1 and sum(weight for _, weight in pending) > IN_FLIGHT:
                 yield pending.popleft()[0].result()

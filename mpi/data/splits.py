@@ -3,16 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mpi.data.coco import FLAGS, read_coco
 from mpi.data.dataset import Dataset, choose
 from mpi.data.export import GIVE_FILES, find_files, locate
 from mpi.data.identity import divide, give_marks, trained_on
 from mpi.data.scenes import write_scenes
 from mpi.devices import agree, say
-from mpi.errors import InputError, refuse
+from mpi.errors import refuse
 from mpi.settings import Settings, TrainSettings
 
 DEMO = {"train": 600, "val": 60}  # generated streets
+DROPPED = """{}: most boxes of {!r} would not be trained on ({}). Mend them, say what marked ones \
+are with --crowds objects or --crowds ignore, or leave the class out with --classes"""
+OTHER_BOXES = """{} gives other boxes to the training images: if its images only have the same \
+names, use --val-annotations FILE --val-images DIR"""
 
 
 def read_split(
@@ -41,13 +47,13 @@ def read_split(
     like, training = train or tuned, training and split == "train"
     data = choose(data, s.classes, like.wording if like else {}, training)
     data.trained = set(like.trained if like else [])
-    data = hold_out(data, split, s, tuned) if held_out else data
+    count, data = len(data.photos), hold_out(data, split, s, tuned) if held_out else data
     if training:
         return replace(data, trained=data.trained | data.marks())
-    caveat = trained_on(data)
+    caveat = trained_on(data) or " (held out)" * (len(data.photos) < count)
     if tuned and not tuned.trained:  # as after mpi.adapt with only names, or in an old file
         caveat = " (the tuned file does not list the photos that it was trained on)"
-    return replace(data, name=data.name + (caveat or " (held out)" * data.held_out))
+    return replace(data, name=data.name + caveat)
 
 
 def hold_out(data: Dataset, split: str, s: Settings, tuned: Any) -> Dataset:
@@ -55,13 +61,13 @@ def hold_out(data: Dataset, split: str, s: Settings, tuned: Any) -> Dataset:
     out = tuned.held_out(data) if tuned else divide(data, [])
     if isinstance(s, TrainSettings):
         if not (s.resume and tuned):
-            out = divide(data, data.trained | data.take(~out).marks(), s.seed)
+            out = divide(data, data.trained | data.take(np.flatnonzero(~out)).marks(), s.seed)
         few = "too few different images that are new to the model to hold some out"
         refuse(out.all() or not out.any(), f"{data.name} has {few}: give --val-annotations")
     if out.all() or not out.any():
         return data
     data.notes.append(f"no validation split: {out.sum()} of {len(out)} images are held out")
-    return replace(data.take(out == (split == "val")), held_out=True)
+    return data.take(np.flatnonzero(out == (split == "val")))
 
 
 def training_splits(s: TrainSettings, tuned: Any = None) -> tuple[Dataset, Dataset]:
@@ -70,20 +76,13 @@ def training_splits(s: TrainSettings, tuned: Any = None) -> tuple[Dataset, Datas
     train = read_split(source, "train", s, tuned)
     val = read_split(source, "val", s, tuned, train)
 
-    for name in sorted(train.dropped.keys() & train.wording):
-        marked = "ignore regions" in (why := train.dropped[name])
-        advice = "say what they are with --crowds objects or ignore" if marked else "mend the file"
-        refuse(
-            not s.resume and not (marked and s.crowds),
-            f"{train.name}: most boxes of {name!r} would not be trained on ({why}): {advice}, or "
-            "leave the class out with --classes",
-        )
+    for name in sorted(train.wording.keys() & train.fates) if not s.resume else []:
+        fates = train.fates[name]
+        why = "; ".join(f"{fate}: {count}" for fate, count in fates.items() if fate)
+        excused = sum(count for fate, count in fates.items() if s.crowds and "regions" in fate)
+        refuse(2 * (fates[""] + excused) < fates.total(), DROPPED.format(train.name, name, why))
     boxes = {photo.path: {*photo.boxes.flat} for photo in train.photos}
     others = [x for x in val.photos if x.path in boxes and boxes[x.path] != {*x.boxes.flat}]
-    if 2 * len(others) > len(val.photos):
-        raise InputError(
-            f"{val.name} gives other boxes to training images such as {others[0].path}: if its "
-            "images only have the same names, use --val-annotations FILE --val-images DIR"
-        )
+    refuse(2 * len(others) > len(val.photos), OTHER_BOXES.format(val.name))
     say(*dict.fromkeys(train.notes + val.notes), f"validating on {val.name}")
     return train, val

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import BertTokenizer
 
-from mpi.errors import InputError
+from mpi.errors import InputError, refuse
 
 MAX_TOKENS = 256
 
@@ -38,11 +38,8 @@ def tokenize(tokenizer: BertTokenizer, classes: Sequence[str]) -> list[Tensor]:
     counts = Counter(short)
     for label, (name, words) in enumerate(zip(classes, short, strict=True)):
         words = words if words and counts[words] == 1 else spell(tokenizer, name)
-        if not words:
-            raise InputError(f"class {name!r} has no words: rename it")
-        if words in spelled:
-            both = f"{spelled[words]!r} and {name!r}"
-            raise InputError(f"classes {both} both read as {' '.join(words)!r}: rename one")
+        refuse(not words, f"class {name!r} has no words: rename it")
+        refuse(words in spelled, f"{spelled.get(words)!r} and {name!r} read the same: rename one")
         spelled[words] = name
         tokens += [*words, "."]
         owners += [label] * len(words) + [-1]

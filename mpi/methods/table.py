@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mpi.errors import InputError
+from mpi.errors import refuse
 from mpi.methods import baselines
 from mpi.mhp import add_mpi
 
@@ -38,13 +38,10 @@ ONLY_FOR = {"heads": "mpi", "points": "mpi|bias", "rank": "lora"}  # the methods
 def method_name(text: str) -> str:
     """Checked, and in one order, so that lora+mpi and mpi+lora are the same run."""
     chosen = {name.strip() for name in text.lower().split("+")}
-    if not chosen <= set(METHODS):
-        raise InputError(f"method {text} is none of {', '.join(METHODS)}, or several joined by +")
-    if "full" in chosen and len(chosen) > 1:
-        raise InputError("full already trains everything, so it combines with nothing")
+    refuse(chosen - {*METHODS}, f"{text} is none of {', '.join(METHODS)}, or several joined by +")
+    refuse({"full"} < chosen, "full already trains everything, so it combines with nothing")
     for one, other in [("mpi", "bias"), ("lora", "hashed-lora")]:
-        if {one, other} <= chosen:
-            raise InputError(f"{one} and {other} go in the same places: choose one")
+        refuse({one, other} <= chosen, f"{one} and {other} go in the same places: choose one")
     return "+".join(name for name in METHODS if name in chosen)
 
 

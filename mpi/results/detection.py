@@ -51,9 +51,7 @@ def predict(
     with autocast(model.device, s.precision):
         p = model.insertions(tiling.shown[::-1], prompt) if p is None else p
     for shape, run in groupby(cut_up(images, tiling), key=lambda tile: tile[1].shape):
-        count = s.micro_batch or micro_batch(
-            model, shape, prompt.class_tokens.shape[1], s.precision
-        )
+        count = s.micro_batch or micro_batch(model, shape, len(prompt.ids), s.precision)
         while tiles := list(islice(run, count)):
             with autocast(model.device, s.precision):
                 out = model(normalise([pixels for _, pixels in tiles], model.device), prompt, p)

@@ -11,7 +11,7 @@ from mpi.data.tiles import Size, Tiling, Window
 from mpi.gdino.detections import Detections, pick
 
 FLOOR = 0.05  # the lowest threshold that tuning may choose
-REGION = 2048  # boxes
+STRIP = 2048  # boxes
 
 
 class Seen(NamedTuple):
@@ -48,7 +48,7 @@ class Seen(NamedTuple):
         if self.tiling.free and len(self.windows) == 1:  # as in mmdetection: 300, and no merging
             return self.place(torch.inf, 300)[0]
         found, _ = self.place(self.tiling.protocol.keep_from, 100)
-        return found.take(by_region(lambda i: batched_nms(*found.take(i), 0.5), found))
+        return in_strips(lambda i: batched_nms(*found.take(i), 0.5), found)
 
     def objects(self, thresholds: list[float]) -> Detections:
         """Each object once, best first, if it reaches its class's threshold. That is asked last,
@@ -63,31 +63,23 @@ class Seen(NamedTuple):
                 kept = kept[batched_nms(*found.take(i[kept]), 0.5)]
             return kept[nms(*found.take(i[kept])[:2], 0.7)]  # of any classes, if they coincide
 
-        return above(found.take(by_region(merge, found)), thresholds)
+        return above(in_strips(merge, found), thresholds)
 
 
 def above(found: Detections, thresholds: list[float]) -> Detections:
     return found.take(found.scores >= torch.tensor(thresholds)[found.labels])
 
 
-def by_region(merge: Callable[[Tensor], Tensor], found: Detections) -> Tensor:
-    """Which boxes stay, best first. `merge` says that of some boxes, and compares all their pairs.
-    Only a box over its centre can displace another, so a large photo goes region by region."""
-    boxes, centres = found.boxes, (found.boxes[:, :2] + found.boxes[:, 2:]) / 2
-
-    def kept(own: Tensor, near: Tensor) -> Tensor:
-        if len(own) <= REGION:
-            return own[torch.isin(own, near[merge(near)])]
-        low, high = centres[own].aminmax(dim=0)
-        halves = own[centres[own, (high - low).argmax()].argsort(stable=True)].chunk(2)
-        return torch.cat([kept(half, around(half, near)) for half in halves])
-
-    def around(own: Tensor, near: Tensor) -> Tensor:
-        low, high = centres[own].aminmax(dim=0)
-        return near[((boxes[near, :2] <= high) & (boxes[near, 2:] >= low)).all(1)]
-
-    stay = kept(every := torch.arange(len(boxes)), every)
-    return stay[found.scores[stay].argsort(descending=True, stable=True)]
+def in_strips(merge: Callable[[Tensor], Tensor], found: Detections) -> Detections:
+    """Those that stay, best first. `merge` says which of some do, by comparing all their pairs.
+    Only a box over its centre can displace another, so a large photo goes strip by strip."""
+    left, right = found.boxes[:, 0], found.boxes[:, 2]
+    centres, stays = (left + right) / 2, torch.zeros(len(left), dtype=torch.bool)
+    for own in centres.argsort().split(STRIP) if len(left) else []:
+        near = ((left <= centres[own[-1]]) & (right >= centres[own[0]])).nonzero()[:, 0]
+        stays[own] = torch.isin(own, near[merge(near)])
+    order = found.scores.argsort(descending=True, stable=True)
+    return found.take(order[stays[order]])
 
 
 def pieces(boxes: Tensor, scores: Tensor, least: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from pycocotools.mask import iou
 
 from mpi.data.dataset import Dataset, Photo
 from mpi.gdino.detections import Detections
-from mpi.settings import OURS, THRESHOLD, Protocol
+from mpi.settings import OURS, Protocol
 
 RIGHT, WRONG, NEUTRAL = 1, 0, -1
 IOUS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
@@ -24,8 +24,6 @@ COLUMNS: dict[str, Any] = {  # each score's band, and which of IOUS it takes: ..
     "coco_mAP": (-1, ...),
     "coco_mAP50": (-1, 0),
 }
-ENOUGH = 20  # true boxes of a class, to choose its threshold from
-STEPS = sorted((n / 100 for n in range(5, 100)), key=lambda x: abs(x - THRESHOLD))
 
 
 class Scored(NamedTuple):
@@ -37,12 +35,11 @@ class Scored(NamedTuple):
 
 def score(data: Dataset, found: list[Detections], protocol: Protocol = OURS) -> dict[str, Any]:
     """In percent; None where there is no true box."""
-    ap, best = np.full((len(data.classes), len(BANDS), len(IOUS)), np.nan), {}
-    for label, (scores, verdicts, totals) in enumerate(pool(data, found, protocol)):
+    ap = np.full((len(data.classes), len(BANDS), len(IOUS)), np.nan)
+    for label, (_, verdicts, totals) in enumerate(pool(data, found, protocol)):
         for band, threshold in product(np.flatnonzero(totals), range(len(IOUS))):
             row = verdicts[band, threshold]
             ap[label, band, threshold] = average_precision(row[row != NEUTRAL] > 0, totals[band])
-        best[data.classes[label]] = best_cut(scores, verdicts[-1, 0], totals[-1], scores)
 
     def mean(x: np.ndarray) -> float | None:
         return None if np.isnan(x).all() else 100 * float(np.nanmean(x))
@@ -51,32 +48,25 @@ def score(data: Dataset, found: list[Detections], protocol: Protocol = OURS) -> 
         **{name: mean(ap[:, band, ious]) for name, (band, ious) in COLUMNS.items()},
         "per_class": dict(zip(data.classes, map(mean, ap[:, 0]), strict=True)),
         "per_class_all_sizes": dict(zip(data.classes, map(mean, ap[:, -1]), strict=True)),
-        "best_f1": {name: x if x["recall"] else {} for name, x in best.items()},
     }
 
 
-def count(data: Dataset, objects: list[Detections], thresholds: Any) -> dict[str, dict]:
-    """Precision and recall at each class's threshold. With none given, it chooses them."""
+def count(data: Dataset, objects: list[Detections], choices: list[list[float]]) -> dict[str, dict]:
+    """For each class, at the first of its choices of threshold where precision and recall have
+    their highest harmonic mean, F1. These are of all sizes, at IoU 0.5."""
     counted = {}
     for label, (scores, verdicts, totals) in enumerate(pool(data, objects, OURS)):
-        steps = STEPS if totals[-1] >= ENOUGH else [THRESHOLD]
-        steps = [thresholds[label]] if thresholds else steps
-        counted[data.classes[label]] = best_cut(scores, verdicts[-1, 0], totals[-1], steps)
+        ends = np.searchsorted(-scores, -np.array(choices[label], scores.dtype), side="right")
+        right, judged = verdicts[-1, 0] == RIGHT, verdicts[-1, 0] != NEUTRAL
+        hits, kept = (np.append(0, x.cumsum())[ends] for x in (right, judged))
+        n = (hits / (kept + totals[-1]).clip(1)).argmax()
+        counted[data.classes[label]] = {
+            "boxes": int(totals[-1]),
+            "precision": 100 * float(hits[n] / kept[n]) if kept[n] else None,
+            "recall": 100 * float(hits[n] / totals[-1]) if totals[-1] else None,
+            "threshold": choices[label][n],
+        }
     return counted
-
-
-def best_cut(scores: np.ndarray, verdicts: np.ndarray, boxes: int, thresholds: Any) -> dict:
-    """At the first threshold where precision and recall have their highest harmonic mean, F1."""
-    thresholds = thresholds if len(thresholds) else [THRESHOLD]
-    ends = np.searchsorted(-scores, -np.array(thresholds, scores.dtype), side="right")
-    hits, kept = (np.append(0, x.cumsum())[ends] for x in (verdicts == RIGHT, verdicts != NEUTRAL))
-    n = (hits / (kept + boxes).clip(1)).argmax()
-    return {
-        "boxes": int(boxes),
-        "precision": 100 * float(hits[n] / kept[n]) if kept[n] else None,
-        "recall": 100 * float(hits[n] / boxes) if boxes else None,
-        "threshold": float(thresholds[n]),
-    }
 
 
 def pool(data: Dataset, found: list[Detections], protocol: Protocol) -> Iterator[tuple]:
@@ -101,15 +91,11 @@ def average_precision(right: np.ndarray, objects: int) -> float:
     return np.append(best_from_here, 0)[recall.searchsorted(RECALLS)].mean()  # 0 if never reached
 
 
-class Judged(NamedTuple):
-    scores: np.ndarray  # (N,): of the detections, best first
-    verdicts: np.ndarray  # (bands, IoU thresholds, N)
-    counted: np.ndarray  # (bands, true boxes): which are to be found
-    missed: np.ndarray  # which of the photo's boxes nothing finds at IoU 0.5
-
-
-def judge(photo: Photo, found: Detections, label: int, protocol: Protocol) -> Judged:
-    """One photo's detections of one class."""
+def judge(
+    photo: Photo, found: Detections, label: int, protocol: Protocol
+) -> tuple[np.ndarray, ...]:
+    """One photo's N detections of one class: their scores, best first, their verdicts (bands, IoUs,
+    N), which true boxes are to be found (bands, true boxes), and those that are missed."""
     found = found.take(found.labels == label)
     order = np.argsort(-found.scores.numpy(), kind="stable")[: protocol.most_per_class]
     boxes, scores = xywh(found.boxes.double().numpy()[order]), found.scores.numpy()[order]
@@ -132,7 +118,7 @@ def judge(photo: Photo, found: Detections, label: int, protocol: Protocol) -> Ju
         taken = near[merit.argmax(2)[band, threshold]]
         verdicts[band, threshold, n] = np.where(counted[band, taken], RIGHT, NEUTRAL)
         free[band, threshold, taken] = crowd[taken]  # a crowd excuses any number of detections
-    return Judged(scores, verdicts, counted, np.flatnonzero(own)[(free[:, 0] & counted)[-1]])
+    return scores, verdicts, counted, np.flatnonzero(own)[(free[:, 0] & counted)[-1]]
 
 
 def overlapping(boxes: np.ndarray, true: np.ndarray, crowd: np.ndarray) -> Iterator[tuple]:
@@ -146,8 +132,8 @@ def errors(photo: Photo, found: Detections) -> tuple[list[int], int]:
     """The boxes missed, and the number of false ones."""
     labels = {*photo.labels[~photo.ignored].tolist(), *found.labels.tolist()}
     judged = [judge(photo, found, label, OURS) for label in sorted(labels)]
-    false = sum(int((x.verdicts[-1, 0] == WRONG).sum()) for x in judged)
-    return [i for x in judged for i in x.missed.tolist()], false
+    false = sum(int((verdicts[-1, 0] == WRONG).sum()) for _, verdicts, _, _ in judged)
+    return [i for *_, missed in judged for i in missed.tolist()], false
 
 
 def in_bands(areas: np.ndarray) -> np.ndarray:

@@ -88,8 +88,8 @@ def write_report(s: Settings, runs: dict[str, Scored], more: dict[str, Any], tun
     say("", f"{data.name}, {len(data.photos)} images, {s.protocol.name}")
     say(*score_lines({title: run.scores for title, run in runs.items()}, s.paper))
     if not s.detections:
-        ids = [photo.id for photo in data.photos]
-        write_results(s.out / "detections.json", ranked, ids, data.category_ids)
+        ids = [photo.id for photo in data.photos], [data.ids.get(x, x) for x in data.classes]
+        write_results(s.out / "detections.json", ranked, *ids)
         counts = [len(missed) + false for missed, false in map(errors, data.photos, reported)]
         for number, i in enumerate(np.argsort(np.negative(counts), kind="stable")[:3], 1):
             photo, path = data.photos[i], s.out / f"detections-{number}.png"

@@ -15,24 +15,27 @@ from mpi.results.merging import FLOOR, above
 from mpi.results.metrics import Scored, count, score
 from mpi.run.folder import START, STATE
 from mpi.run.report import write_report
-from mpi.settings import Protocol, Settings, TrainSettings
+from mpi.settings import THRESHOLD, Protocol, Settings, TrainSettings
 from mpi.weights.tuned import TUNED, load, read_header, save
+
+ENOUGH = 20  # true boxes
+CHOICES = sorted((n / 100 for n in range(5, 100)), key=lambda x: abs(x - THRESHOLD))
 
 
 def score_model(model: Detector, data: Dataset, s: Settings, title: str, p: Any = None) -> Scored:
-    """On the photos that can be decoded. A title gives it a progress bar. In a run, the thresholds
-    are chosen on these photos."""
+    """On the photos that can be decoded. A title gives it a bar. A run chooses the thresholds."""
     reader, words = Reader(None if s.protocol.crowds else s.protocol), list(data.wording.values())
+    lowest = [min(FLOOR, s.threshold or 1)] * len(words)
     thresholds = None if isinstance(s, TrainSettings) else thresholds_for(model, words, s)
 
     def find(photos: Sequence[Photo]) -> Iterator[tuple[Any, ...]]:
-        images = prefetch(reader.read, photos, s.workers, Photo.pixels)
+        images = prefetch(reader.read, photos, s.workers, Photo.weight)
         images = devices.progress(title, images, len(photos), "image")
         for seen in predict(model, images, words, s, p):
             yield (
                 photos[seen.number],
                 seen.pairs(),
-                seen.objects(thresholds or [FLOOR] * len(words)),
+                seen.objects(lowest),
             )
 
     wanted = [photo for photo in data.photos if len(photo.boxes) or not s.protocol.annotated_only]
@@ -43,9 +46,12 @@ def score_model(model: Detector, data: Dataset, s: Settings, title: str, p: Any 
 
 
 def assess(data: Dataset, ranked: list, objects: list, thresholds: Any, rules: Protocol) -> Scored:
-    scores = score(data, ranked, rules) | {"detected": count(data, objects, thresholds)}
-    chosen = list(thresholds_in(scores).values())
-    return Scored(data, ranked, [above(found, chosen) for found in objects], scores)
+    """With no thresholds, each class gets its best, if it has enough boxes to choose from."""
+    best = count(data, objects, [CHOICES] * len(data.classes))
+    chosen = [x["threshold"] if x["boxes"] >= ENOUGH else THRESHOLD for x in best.values()]
+    detected = count(data, objects, [[x] for x in thresholds or chosen])
+    scores = score(data, ranked, rules) | {"best_f1": best, "detected": detected}
+    return Scored(data, ranked, [above(found, thresholds or chosen) for found in objects], scores)
 
 
 def thresholds_in(scores: dict[str, Any]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from mpi.detector import Detector
-from mpi.errors import InputError, reading
+from mpi.errors import reading, refuse
 from mpi.files import checked
 from mpi.gdino.config import BASE, LARGE, TINY, Config
 from mpi.gdino.heads import Head
@@ -29,13 +29,11 @@ class OriginalHead(Head):
 
 def load_base(weights: str) -> Detector:
     state, about = read_weights(path := find(weights))
-    if about and "config" not in about:
-        raise InputError(f"{path} is not a whole detector: pass a tuned file as --tuned")
+    refuse(about and "config" not in about, f"{path} is no detector: pass a tuned file as --tuned")
     misfits = ValueError, LookupError, ArithmeticError, AssertionError, RuntimeError
     with reading(path, "Grounding DINO weights", misfits), no_init_weights():
         c = checked(Config, about["config"]) if about else released_config(state)
-        if max(*c.swin_depths, c.bert_layers, c.window) > 32:  # it would take for ever to build
-            raise ValueError("it has too many layers, or too large a window")
+        refuse(max(*c.swin_depths, c.bert_layers, c.window) > 32, "it would take for ever to build")
         model = Detector(c, dict(about["vocabulary"]) if about else bert_vocabulary(path.parent))
         wanted = model.state_dict()
         state = take_all(state, wanted) if about else convert(state, wanted, c)
@@ -56,7 +54,7 @@ def released_name(name: str, hub: bool, c: Config) -> str:
 
 
 def released_config(state: dict[str, Tensor]) -> Config:
-    """T, B or L, by the width of the norms in Swin's first stage. The original has no class bias."""
+    """T, B or L, by the width of the norms in Swin's first stage. Originals have no class bias."""
     widths = [x.numel() for name, x in state.items() if re.search(r"\.0\.blocks\.\d.*norm", name)]
     c = max((TINY, BASE, LARGE), key=lambda c: widths.count(c.swin_width))
     return replace(c, original=not any(re.search("class_embed|cls_branches", x) for x in state))
@@ -92,15 +90,12 @@ def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> d
 
 
 def take(state: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
-    if name not in state:
-        raise ValueError(f"tensor {name} is missing")
+    refuse(name not in state, f"tensor {name} is missing")
     x = torch.atleast_1d(state.pop(name))
-    if x.shape != like.shape:
-        raise ValueError(f"tensor {name} has shape {tuple(x.shape)}, not {tuple(like.shape)}")
+    refuse(x.shape != like.shape, f"tensor {name} has shape {[*x.shape]}, not {[*like.shape]}")
     return x.float()
 
 
 def take_all(state: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-    if extra := state.keys() - wanted.keys():
-        raise ValueError(f"tensor {min(extra)} is not part of this model")
+    refuse(extra := min(state.keys() - wanted, default=""), f"tensor {extra} is not in this model")
     return {name: take(state, name, like) for name, like in wanted.items()}

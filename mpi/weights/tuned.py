@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpi.detector import Detector
-from mpi.errors import InputError, reading
+from mpi.errors import reading, refuse
 from mpi.files import checked, read_about, read_tensors, write_tensors
 from mpi.tuning import Tuning, fingerprint
 from mpi.weights.base import load_base, take_all
@@ -36,17 +36,15 @@ def load(weights: str | Path | None = None, tuned: str | Path | None = None) -> 
     tuning, relative_base = header["tuning"], str(header.get("relative_base"))
     whole = "config" in header and not weights  # it holds every tensor, so it needs no base
     if is_remote(tuning.base) or is_remote(relative_base):
-        if not weights and not whole:
-            advice = "if you trust it, give it as --weights"
-            raise InputError(f"{path} names a base on another machine, {tuning.base!r}: {advice}")
+        remote = f"{path} names a base on another machine, {tuning.base!r}"
+        refuse(not weights and not whole, f"{remote}: if you trust it, give it as --weights")
     elif not is_local(tuning.base) and is_local(beside := str(path.parent / relative_base)):
         tuning.base = beside  # the base has moved together with the run
 
     model = load_base(str(path if whole else weights or tuning.base))
     if not whole:
-        if fingerprint(model) != tuning.fingerprint:
-            other = f"{model.source} holds other weights: give the right ones as --weights"
-            raise InputError(f"{path} was tuned on {tuning.base}, and {other}")
+        other = f"{path} was tuned on {tuning.base}, and {model.source} holds other weights"
+        refuse(fingerprint(model) != tuning.fingerprint, f"{other}: give its own as --weights")
         tuning.base = model.source
 
     tensors = read_tensors(path)
@@ -59,8 +57,7 @@ def load(weights: str | Path | None = None, tuned: str | Path | None = None) -> 
 
 def save(model: Detector, path: str | Path, moments: Any = (), **more: Any) -> None:
     """Write what was tuned to a .safetensors file, or to tuned.safetensors in a folder."""
-    if not (tuning := model.tuning):
-        raise InputError("nothing is tuned: call mpi.adapt(model, classes) before training")
+    refuse(not (tuning := model.tuning), "nothing is tuned: call mpi.adapt before training")
     path = Path(path) if Path(path).suffix == ".safetensors" else Path(path, TUNED)
     about = {"tuning": asdict(tuning), "relative_base": tuning.base, **more}
     if tuning.method == "full":  # the file then serves as base weights too
@@ -69,8 +66,8 @@ def save(model: Detector, path: str | Path, moments: Any = (), **more: Any) -> N
         vocabulary = dict(sorted(model.tokenizer.get_vocab().items()))
         about |= {"config": asdict(config), "vocabulary": vocabulary}
     if not is_remote(tuning.base) and is_local(tuning.base):
-        if find(tuning.base).resolve() == path.resolve():
-            raise InputError(f"{path} holds this model's base weights: save to another place")
+        same = find(tuning.base).resolve() == path.resolve()
+        refuse(same, f"{path} holds this model's base weights: save to another place")
         with suppress(ValueError):  # on Windows, no relative path leads to another drive
             about["relative_base"] = Path(os.path.relpath(tuning.base, path.parent)).as_posix()
     path.parent.mkdir(parents=True, exist_ok=True)
