@@ -43,7 +43,7 @@ def detect_and_draw(model: Detector, s: EvalSettings) -> None:
             found[str(path)] = objects = seen.objects(thresholds_for(model, words, s))
             picture = s.out / f"{number + 1}-{printable(path.stem)[:50]}.png"
             if drawn := s.pictures is None or number < s.pictures:
-                draw_detections(read_image(path), {path.name: objects}, list(asked), 0, picture)
+                draw_detections(read_image(path), {path.name: objects}, list(asked), picture)
             devices.say(f"{path}: {len(objects.scores)} found" + f", drawn in {picture}" * drawn)
     finally:  # whatever stops the work, what was found is kept
         found = {name: x for part in devices.gather(found) for name, x in part.items()}

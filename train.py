@@ -11,11 +11,10 @@ from mpi.errors import one_line_errors
 from mpi.loss.terms import loss_terms
 from mpi.run.flags import train_settings
 from mpi.run.folder import STATE, open_state, save_state, with_folder
-from mpi.run.plan import Plan
 from mpi.run.report import introduce
 from mpi.run.run import SCORE, Run
 from mpi.run.scoring import conclude, validate
-from mpi.run.step import Shared, parts
+from mpi.run.step import Plan, Shared, parts
 from mpi.settings import TrainSettings
 from mpi.tuning import tuning_for
 
@@ -36,7 +35,7 @@ def train(s: TrainSettings, device: torch.device) -> None:
     introduce(model, batches, plan)
 
     with Run(s.out, tuning.step, plan.steps) as run:
-        if tuning.step == 0 and plan.validates(0):
+        if tuning.step == 0 and 0 in plan.checks:
             run.record({"step": 0, SCORE: validate(model, plan.subset, s)})
 
         for batch in batches.load(range(tuning.step, plan.steps), s.workers):
@@ -69,7 +68,7 @@ def train(s: TrainSettings, device: torch.device) -> None:
             entry = {"step": step, "loss": total.item() if finite else None, "lr": rate}
             entry["seconds"] = run.seconds()
 
-            if plan.validates(step):
+            if step in plan.checks:
                 entry[SCORE] = validate(model, plan.subset, s)
             run.record(entry)
             if SCORE in entry and run.best_step() == step:

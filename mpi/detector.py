@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mpi.data.dataset import in_words, listed, readable
-from mpi.gdino.fast import chosen_kernels
+from mpi.gdino.fast.kernels import chosen_kernels
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import Insertions
 from mpi.gdino.model import GroundingDINO, Output
@@ -32,8 +32,10 @@ class Detector(GroundingDINO):
     def insert(self, tuning: Any) -> None:
         """Give a frozen detector what the methods add, and unfreeze what they train."""
         new, self.tuning, methods = not self.tuning, tuning, methods_in(tuning.method)
+        for encoder in [method.encoder for method in methods if method.encoder and new]:
+            self.mhp = encoder(self)  # for MPI, the MHP encoder
         for add in dict.fromkeys(method.add for method in methods if method.add and new):
-            add(self)  # for MPI, this sets self.mhp
+            add(self)
         patterns = [method.unfreeze for method in methods if method.unfreeze]
         for name, x in self.to(self.device).named_parameters():
             if name in self.tuned_names or any(re.search(pattern, name) for pattern in patterns):

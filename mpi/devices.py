@@ -7,12 +7,10 @@ import atexit
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from tqdm import tqdm
 
 from mpi.errors import InputError, printable, refuse
@@ -61,7 +59,7 @@ def autocast(device: torch.device, precision: str | None) -> torch.autocast:
 
 def micro_batch(model: Any, size: Sequence[int], words: int = 256, precision: Any = "fp32") -> int:
     """Inputs per forward pass. A CPU is fastest on what fits its cache, a GPU when full."""
-    tokens = 16_000
+    tokens = 16e3
     if model.device.type == "cuda":
         # Training keeps this many kB for each image token: see the table in docs/speed.md.
         swin = sum(model.config.swin_depths) * any(x.requires_grad for x in model.swin.parameters())
@@ -98,7 +96,7 @@ def spread(work: Callable[[Sequence[Any]], Iterable[Any]], items: Sequence[Any])
 
 def once(work: Callable[..., Any]) -> Callable[..., Any]:
     """For what prints or writes: only the first process does it."""
-    return wraps(work)(lambda *args, **kwargs: work(*args, **kwargs) if RANK == 0 else None)
+    return lambda *args, **kwargs: work(*args, **kwargs) if RANK == 0 else None
 
 
 def agree(work: Callable[[], Any]) -> Any:
@@ -106,7 +104,7 @@ def agree(work: Callable[[], Any]) -> Any:
     return gather(once(work)())[0]
 
 
-def add_up(loss: Tensor, parameters: list[Tensor]) -> None:
+def add_up(loss: torch.Tensor, parameters: list[torch.Tensor]) -> None:
     """Replace the loss and the gradients by their sums over the processes."""
     for x in parameters:  # even a process with no tile must have gradients to add
         x.grad = torch.zeros_like(x) if x.grad is None else x.grad

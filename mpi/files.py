@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from pydantic import TypeAdapter
 from safetensors import safe_open
-from safetensors.torch import load, load_file, save
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from mpi.devices import once
@@ -60,8 +60,8 @@ def read_tensors(path: Path, moments: bool = False) -> dict[str, Tensor]:
     """The weights, or else the optimizer's moments, which a checkpoint names WEIGHT/KIND."""
     with reading(path, "safetensors"):
         # We may replace a file of our own, which Windows refuses while its tensors are mapped.
-        tensors = load(path.read_bytes()) if read_about(path) else load_file(path)
-        return {name: x for name, x in tensors.items() if ("/" in name) == moments}
+        tensors = {name: x for name, x in load_file(path).items() if ("/" in name) == moments}
+        return {name: x.clone() for name, x in tensors.items()} if read_about(path) else tensors
 
 
 def checked(kind: Any, stored: Any) -> Any:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpi.errors import refuse
-from mpi.gdino.fast.pieces import in_pieces
+from mpi.gdino.fast.kernels import in_pieces
 from mpi.gdino.layers import sinusoid
 
 POINTS = (  # a point is on the image's tokens unless it is "bert" or ends in "text"
@@ -73,13 +73,15 @@ class MHPEncoder(nn.Module):
 
     def forward(self, text_tokens: int, *image_tokens: int) -> dict[str, Tensor]:
         """Each p_i by name, (tokens, width), given the tokens in the text and at each level."""
-        text = [point for point in self.points if point in GROUPS["text"]]
-        image = [point for point in self.points if point in GROUPS["image"]]
-        return self.embed(text, text_tokens) | self.embed(image, sum(image_tokens))
+        text, image = self.code(text_tokens), self.code(sum(image_tokens))
+        return self.embed("text", text) | self.embed("image", image)
 
-    def embed(self, points: list[str], L: int) -> dict[str, Tensor]:
+    def code(self, L: int) -> Tensor:
+        return sinusoid(torch.arange(L, device=self.mixer.device), self.dim)  # Eq. (2): (L, D)
+
+    def embed(self, side: str, e: Tensor) -> dict[str, Tensor]:
+        points = [point for point in self.points if point in GROUPS[side]]
         A = self.mixer[[self.points.index(point) for point in points]]  # (points, M)
-        e = sinusoid(torch.arange(L, device=A.device), self.dim)  # Eq. (2): (L, D)
 
         def mix(e: Tensor) -> Tensor:
             heads = torch.stack([mlp(e) for mlp in self.heads])  # (M, L, width)
@@ -90,5 +92,5 @@ class MHPEncoder(nn.Module):
         return dict(zip(points, p.unbind(1), strict=True))
 
 
-def add_mpi(model: Any) -> None:
-    model.mhp = MHPEncoder(model.tuning.heads, model.tuning.points, model.config.width)
+def encoder_for(model: Any) -> MHPEncoder:
+    return MHPEncoder(model.tuning.heads, model.tuning.points, model.config.width)

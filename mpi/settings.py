@@ -1,6 +1,5 @@
 """Every setting, with its type, default, limits and help. Each is a flag of the same name."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
@@ -35,7 +34,7 @@ SODA_D = Protocol(
     moving_tiles=False,
     warm_up=False,
     keep_best=False,
-    keep_from=math.inf,
+    keep_from=float("inf"),
     most_per_class=100,
 )
 
@@ -99,8 +98,8 @@ class TrainSettings(Settings, frozen=True):
     val_images: Path | None = None
     """the folder of --val-annotations' images (default: --images)"""
     method: str = "mpi"
-    """what to train: mpi, bias, coop, coop-dec, vpt, vpt-dec, adapter, lora, hashed-lora or full,
-    or several joined as in mpi+lora (default {})"""
+    """what to train: mpi, mpi-grid, bias, coop, coop-dec, vpt, vpt-dec, adapter, lora, hashed-lora
+    or full, or several joined as in mpi+lora (default {})"""
     heads: Few = 12
     """the number of small networks that make MPI's embeddings (default {})"""
     points: list[str] = ["all"]
@@ -114,7 +113,7 @@ class TrainSettings(Settings, frozen=True):
     """train for this many steps, in place of --epochs"""
     batch_size: PositiveInt = 16
     """tiles in one training step (default {})"""
-    lr: float | None = Field(default=None, gt=0, lt=math.inf)
+    lr: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """the peak learning rate (default: by the method, the model and the number of steps)"""
     resume: bool = False
     """continue the stopped run in --out, with the settings that it had"""

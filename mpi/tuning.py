@@ -8,9 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt
 
 from mpi.data.dataset import Dataset, find, in_words, listed, readable
-from mpi.data.geometry import tiling_for
-from mpi.data.identity import divide
-from mpi.data.tiles import Tiling
+from mpi.data.splits import divide
+from mpi.data.tiles import Tiling, tiling_for
 from mpi.detector import Detector
 from mpi.errors import InputError, refuse
 from mpi.gdino.prompt import tokenize
@@ -37,8 +36,8 @@ class Tuning:
     fingerprint: str  # of the base weights
     step: NonNegativeInt = 0  # of the run that wrote the file
     chosen_on: str = ""  # the images on which that step was best; none for the last step
-    thresholds: dict[str, float] = field(default_factory=dict)  # by class, where one was chosen
-    trained: list[str] = field(default_factory=list)  # the photos' marks: see data/identity.py
+    thresholds: list[float] = field(default_factory=list)  # of each class, once they are chosen
+    trained: list[str] = field(default_factory=list)  # the photos' marks: see data/splits.py
 
     def __post_init__(self) -> None:
         for name, words in self.wording.items():

@@ -15,7 +15,7 @@ from mpi.data.images import normalise, read_image
 from mpi.data.scenes import HEIGHT, SMALL, SPRITES, write_scenes
 from mpi.data.splits import read_split
 from mpi.detector import Detector
-from mpi.gdino.detections import Detections
+from mpi.gdino.heads import Detections
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import Insertions
 from mpi.run.scoring import score_model

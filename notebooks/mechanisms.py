@@ -20,7 +20,7 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 import mpi
-from mpi.gdino.detections import class_scores
+from mpi.gdino.heads import class_scores
 
 MODEL, SCENES = mpi.load("nano"), streets(16)
 PROMPT = MODEL.prompt(CLASSES)

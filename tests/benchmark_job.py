@@ -24,7 +24,7 @@ from torchvision.ops import box_convert
 from mpi.data.batches import Batches
 from mpi.data.coco import read_coco
 from mpi.data.tiles import Tiling
-from mpi.results.merging import Seen
+from mpi.results.detection import Seen
 from mpi.results.metrics import score
 from mpi.results.rows import write_results
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 from contextlib import contextmanager
 from functools import lru_cache
@@ -13,6 +14,7 @@ import torch
 from PIL import Image
 from reference.synthetic_weights import make_state_dict, to_hub_layout
 from safetensors.torch import save_file
+from transformers import GroundingDinoConfig, SwinConfig
 
 import eval as eval_command
 import mpi
@@ -37,14 +39,32 @@ IDS = {
 stand_in_state = lru_cache(1)(make_state_dict)
 
 
+def original(variant):
+    """transformers' defaults, with the sizes of Swin that its conversion script gives."""
+    sizes = {"window_size": 7, "embed_dim": 96, "depths": (2, 2, 6, 2), "num_heads": (3, 6, 12, 24)}
+    if variant == "b":
+        sizes = {"window_size": 12, "embed_dim": 128, "depths": (2, 2, 18, 2), "image_size": 384}
+        sizes["num_heads"] = (4, 8, 16, 32)
+    swin = SwinConfig(**sizes, out_indices=[2, 3, 4])
+    return json.loads(GroundingDinoConfig(backbone_config=swin).to_json_string(use_diff=False))
+
+
 def write_stand_in(folder, variant, layout):
-    """Full-size weights with made-up values, as the hub or mmdetection would save them."""
+    """Full-size weights with made-up values, as the hub or mmdetection would save them.
+
+    The layout "original" is that of the first Grounding DINO, on the hub."""
     folder.mkdir(parents=True, exist_ok=True)
     tokens = {id: token for token, id in IDS.items()}
     (folder / "vocab.txt").write_text("\n".join(tokens.get(i, f"word{i}") for i in range(30522)))
     state = stand_in_state(variant)
-    if layout == "hub":
-        save_file(to_hub_layout(state, variant), folder / "model.safetensors")
+    if layout != "mmdet":
+        state = to_hub_layout(state, variant)
+        config = read_json(ROOT / f"tests/reference/keys/hub_config_swin_{variant}.json")
+        if layout == "original":
+            own = re.compile(r"class_embed|bbox_embed\.[1-5]\.layers")
+            state, config = {k: x for k, x in state.items() if not own.search(k)}, original(variant)
+        save_file(state, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
         return folder
     checkpoint = {"meta": {}, "state_dict": state}
     torch.save(checkpoint, folder / "weights.pth", _use_new_zipfile_serialization=False)

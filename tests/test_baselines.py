@@ -44,6 +44,7 @@ TABLE_I |= {"mpi": 0.5, "full": 172.97}
 HEADS = r"selection\.head\.|decoder\.heads\.|label_embed\."
 TRAINS = {
     "mpi": r"mhp\.",
+    "mpi-grid": r"mhp\.(heads|mixer)",
     "bias": r"mhp\.vectors\.",
     "coop": rf"bert\.context|{HEADS}",
     "coop-dec": rf"bert\.context|{HEADS}|decoder\.",
@@ -87,9 +88,9 @@ def test_hashed_lora_trains_as_much_as_mpi():
     assert count(adapted(outline(TINY), "hashed-lora")) == 502_584
 
 
-@pytest.mark.parametrize("method", ["mpi", "bias", "adapter", "lora", "hashed-lora"])
+@pytest.mark.parametrize("method", ["mpi", "mpi-grid", "bias", "adapter", "lora", "hashed-lora"])
 def test_step_0_is_zero_shot(nano, method):
-    pixels = torch.randn(2, 3, 96, 128)
+    pixels = torch.randn(2, 3, 128, 128)
     before = nano(pixels, nano.prompt(CLASSES))
     close(adapted(nano, method)(pixels, nano.prompt()).boxes, before.boxes, 1e-5)
 
@@ -148,6 +149,18 @@ def test_vpt_without_prompts_is_swin(B, h, w, odd):
     before = block(x)
     block.attn = VPT(block.attn, tokens=0)
     close(block(x), before, 1e-5)
+
+
+@pytest.mark.parametrize("config", [TINY, LARGE], ids=["4 levels", "5 levels"])
+def test_the_grid_code_has_no_more_parameters_at_full_size(config):
+    model = adapted(outline(config), "mpi-grid")
+    assert count(model) == 502_584 and model.mhp.e.shape[1] == 64
+
+
+def test_the_grid_code_is_the_same_along_a_column(nano):
+    e = adapted(nano, "mpi-grid").mhp.e[:256].view(16, 16, 16)  # the finest level: y, x, channel
+    assert (e[..., :6] == e[:1, :, :6]).all() and (e[..., 6:12] == e[:, :1, 6:12]).all()
+    assert len(e.flatten(0, 1).unique(dim=0)) == 256 and e[3, 5, 12:].tolist() == [1, 0, 0, 0]
 
 
 def test_bias_is_one_vector_for_each_level(nano):

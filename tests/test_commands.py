@@ -71,8 +71,8 @@ def test_the_table_counts_what_detect_returns(tmp_path):
     data, run = write_scenes(tmp_path / "data", {"train": 4, "val": 20}), tmp_path / "run"
     train(data=data, weights="nano", tile=128, max_steps=2, batch_size=2, out=run)
     table, model = read_json(run / "metrics.json")["detected"], mpi.load(tuned=run)
-    assert model.tuning.thresholds == {name: x["threshold"] for name, x in table.items()}
-    assert len(set(model.tuning.thresholds.values())) > 2
+    assert model.tuning.thresholds == [x["threshold"] for x in table.values()]
+    assert len(set(model.tuning.thresholds)) > 2
 
     photos = read_split(data, "val").photos
     found = mpi.detect(model, [photo.path for photo in photos])
@@ -183,7 +183,7 @@ def test_help_and_a_mistyped_flag(script):
 
 def test_the_plain_switch_runs_every_plain_form(scenes, run, tmp_path, monkeypatch):
     monkeypatch.setenv("MPI_PLAIN", "1")
-    for name in ("enhancer.fast_attend", "deformable.fast_sample", "fast.pieces.PIECE"):
+    for name in ("enhancer.fast_attend", "deformable.fast_sample", "fast.kernels.PIECE"):
         monkeypatch.setattr(f"mpi.gdino.{name}", None)
     train_only(data=scenes, weights="nano", max_steps=6, batch_size=3, out=tmp_path)
     assert losses(tmp_path)[0] == pytest.approx(losses(run)[0], rel=1e-4)

@@ -22,7 +22,7 @@ from mpi.data.images import normalise, read_image
 from mpi.data.scenes import LARGE, scene
 from mpi.errors import InputError
 from mpi.gdino.config import TINY, Config
-from mpi.gdino.detections import class_scores
+from mpi.gdino.heads import class_scores
 from mpi.results.detection import predict
 from mpi.settings import Settings
 

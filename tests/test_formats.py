@@ -73,7 +73,7 @@ def test_format_1_of_every_other_method(method, tmp_path):
     assert losses(run) == pytest.approx(logged, rel=1e-4)
 
 
-@pytest.mark.parametrize("format", [3])
+@pytest.mark.parametrize("format", [3, 4])
 def test_later_formats_open_and_resume(tmp_path, format):
     shutil.unpack_archive(ROOT / f"tests/format_{format}.zip", tmp_path)
     found, then = pairs(tmp_path, threshold=0.3), read_json(tmp_path / "found.json")

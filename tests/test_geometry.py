@@ -16,12 +16,11 @@ from torchvision.ops import box_convert
 import mpi
 from mpi.data.batches import Batches
 from mpi.data.coco import read_coco
-from mpi.data.geometry import describe, fit
 from mpi.data.images import prefetch
 from mpi.data.scenes import write_scenes
-from mpi.data.tiles import Tiling
-from mpi.gdino.detections import Detections
-from mpi.results.merging import Seen
+from mpi.data.tiles import Tiling, fit
+from mpi.gdino.heads import Detections
+from mpi.results.detection import Seen
 from mpi.results.pictures import draw_detections
 
 NANO, RELEASED = (128, 128), (1333, 800)
@@ -77,7 +76,7 @@ def test_a_run_says_and_stores_its_geometry(scenes, tmp_path, capsys):
     train_only(data=scenes, weights="nano", max_steps=1, batch_size=1, out=tmp_path)
     tiling, data = mpi.load(tuned=tmp_path).tuning.tiling, read_coco(scenes / "train.json")
     assert tiling == replace(fit(data, NANO), photo=224) and tiling.tile == (64, 64)
-    assert describe(tiling, data) in capsys.readouterr().out
+    assert "18 tile(s) of 128x128 px, the finest at scale 2" in capsys.readouterr().out
 
 
 def test_a_model_of_any_shape_tunes_on_photos_that_are_not_square(nano, scenes, tmp_path):
@@ -145,7 +144,7 @@ def test_only_the_inputs_shape_is_fixed(run, scenes, tmp_path):
     assert tile(tile=100) == 100
     with pytest.raises(SystemExit, match="input is 128x128 px: give --enlarge without --tile"):
         tile(tile=100, enlarge=2)
-    with pytest.raises(SystemExit, match="lower --enlarge"):
+    with pytest.raises(SystemExit, match="change --enlarge"):
         tile(enlarge=20)
 
 
@@ -208,7 +207,7 @@ def test_merging_in_strips_changes_almost_nothing(seed):
     seen = Seen(0, (300, 200), tiling, windows, found)
     for merge in (seen.pairs, lambda: seen.objects([0.3] * 3)):
         whole = {*merge().scores.tolist()}
-        with mock.patch("mpi.results.merging.STRIP", 100):
+        with mock.patch("mpi.results.detection.STRIP", 100):
             in_strips = merge().scores.tolist()
         assert in_strips == sorted(in_strips, reverse=True)
         assert len(whole ^ {*in_strips}) <= len(whole) / 100
@@ -216,5 +215,5 @@ def test_merging_in_strips_changes_almost_nothing(seed):
 
 def test_a_zoom_costs_a_thumbnail(tmp_path):
     found = Detections(torch.tensor([[0.0, 0, 5000, 5000]]), torch.ones(1), torch.tensor([0]))
-    draw_detections(Image.new("RGB", (5000, 5000)), {"": found}, ["a"], 0.3, tmp_path / "a.png")
+    draw_detections(Image.new("RGB", (5000, 5000)), {"": found}, ["a"], tmp_path / "a.png")
     assert max(Image.open(tmp_path / "a.png").size) < 1600

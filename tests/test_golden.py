@@ -11,10 +11,9 @@ from reference.synthetic_weights import make_batch
 from torchvision.ops import box_convert
 
 import mpi
-from mpi.gdino.detections import class_scores, pick
-from mpi.loss import Target
+from mpi.gdino.heads import class_scores, pick
 from mpi.loss.denoising import shake
-from mpi.loss.matching import match
+from mpi.loss.matching import Target, match
 from mpi.loss.terms import loss_terms
 from mpi.weights.base import released_name
 

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mpi.data.coco import read_coco
-from mpi.gdino.detections import Detections
+from mpi.gdino.heads import Detections
 from mpi.results.metrics import errors
 from mpi.results.rows import read_results
 from mpi.run.report import score_lines
@@ -149,7 +149,7 @@ def test_the_pictures_are_of_the_images_with_most_errors(tmp_path):
         ([1, 2], 0),
     ]
     with (
-        mock.patch("mpi.results.merging.Seen.objects", return_value=first),
+        mock.patch("mpi.results.detection.Seen.objects", return_value=first),
         mock.patch("mpi.run.report.draw_detections") as draw,
     ):
         evaluate(annotations=file, images=tmp_path, weights="nano", out=tmp_path / "out")

@@ -32,7 +32,7 @@ from mpi.data.splits import read_split
 from mpi.methods.table import METHODS
 from mpi.run import run as runs
 from mpi.run.folder import with_folder
-from mpi.run.plan import Plan
+from mpi.run.step import Plan
 from mpi.settings import TrainSettings
 
 
@@ -211,7 +211,9 @@ def test_a_ruined_run_leaves_the_zero_shot_model(flags, lr, capsys):
 def test_a_stopped_run_holds_its_best_step_and_all_images_have_the_last_word(flags, capsys):
     flags |= {"max_steps": 8}
     with (
-        mock.patch.object(Plan, "validates", lambda plan, step: step % 2 == 0),
+        mock.patch.object(
+            Plan, "checks", property(lambda _: range(0, 9, 2), mock.Mock()), create=True
+        ),
         mock.patch("train.validate", side_effect=[10, 50, 40, 20, 30]),
     ):
         with stopped_after(5, said="holds step 2, chosen as the best"):
@@ -243,7 +245,7 @@ def test_the_checks_see_at_most_a_tenth_of_the_runs_work(run, scenes, steps, pho
     val = read_split(scenes, "val")
     val.photos = val.photos[:1] * photos
     plan, tiling = plan_of(scenes, run, val, max_steps=steps)
-    due, tiles = set(filter(plan.validates, range(steps + 1))), len(tiling.windows(224, 128))
+    due, tiles = set(plan.checks), len(tiling.windows(224, 128))
     checked = len(due) * len(plan.subset.photos) * tiles
     assert {0, steps} < due and checked <= (1.5 * 8 * steps + 2 * photos * tiles) / 10
 

@@ -1,5 +1,6 @@
 """Each fast form against its plain form, in value and in gradient."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -9,11 +10,13 @@ from helpers import DEVICES
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpi.devices import autocast
 from mpi.gdino.config import LARGE, Config
 from mpi.gdino.deformable import sample
 from mpi.gdino.enhancer import Fusion
 from mpi.gdino.fast import sampling
 from mpi.gdino.fast.fusion import fast_attend
+from mpi.gdino.fast.kernels import AsConvolutions
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import FeedForward
 
@@ -37,7 +40,7 @@ def test_fusion(B, S, T):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("most", [100, sampling.MAX_SAMPLES], ids=["in runs", "at once"])
+@pytest.mark.parametrize("most", [100, 2**18], ids=["in runs", "at once"])
 @given(st.integers(1, 3), st.integers(1, 90), st.integers(1, 90), st.sampled_from([1, 6, 1000]))
 def test_bag(device, most, B, height, width, spread):
     """This also fails if the one private operator that we call changes."""
@@ -48,7 +51,7 @@ def test_bag(device, most, B, height, width, spread):
     cells = (spread * torch.randn(B, 7, 2, 3, 4, 2, device=device)).floor()
     xy = cells + 0.51 + 0.98 * torch.rand_like(cells)  # the slope jumps at cells' centres
     offsets = (xy - reference[:, :, None, None, None] * grid.sizes[:, None]).requires_grad_()
-    with mock.patch.object(sampling, "MAX_SAMPLES", most):
+    with mock.patch.multiple(sampling, CPU_SAMPLES=most, GPU_SAMPLES=most):
         ours = sampling.fast_sample(value, grid, reference, offsets, weights)
     theirs = sample(value, grid, reference, offsets, weights)
     assert_same([ours], [theirs], [value, offsets, weights])
@@ -63,13 +66,37 @@ def test_ffn(B, S):
 
 def test_no_bag_is_too_large_for_cudas_index():
     """Swin-L at 800 px, 16 tiles at once: shapes without values."""
-    grid, sizes = Grid((800, 800), LARGE.strides, torch.device("cpu")), []
+    grid = Grid((800, 800), LARGE.strides, torch.device("cpu"))
     weights = torch.empty(16, sum(grid.counts), 8, 5, 4, device="meta")
-
-    def bag(table, value, reference, offsets, weights):
-        sizes.append(weights.numel())
-        return weights
-
-    with mock.patch.object(sampling.BilinearBag, "apply", bag):
-        sampling.fast_sample(None, grid, grid.centres, weights[..., None], weights)
+    sizes = [run[-1].numel() for run in sampling.runs(grid.centres, weights, weights)]
     assert 32 * max(sizes) < 2**31 < 32 * sum(sizes) == 32 * weights.numel()
+
+
+@given(st.integers(1, 3), st.integers(1, 700), st.sampled_from([8, 96, 130]), st.booleans())
+def test_a_linear_layer_as_a_convolution(B, S, width, transposed):
+    layer, x = torch.nn.Linear(width, 100), torch.randn(S, B, width, requires_grad=True)
+    tokens = x.transpose(0, 1) if transposed else x
+    with AsConvolutions():
+        ours = layer(tokens)
+    mix = torch.randn_like(ours) / S  # so that the weights' gradients are of the tolerance's scale
+    assert_same([ours * mix], [layer(tokens) * mix], [x, *layer.parameters()])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_only_our_own_large_products_become_convolutions(nano, precision):
+    """Not those of another thread meanwhile, of the caller afterwards, or in bf16."""
+    other, x = torch.nn.Linear(96, 96), torch.randn(1024, 96)
+
+    def route():
+        return "convolution" if "Addmm" not in other(x).grad_fn.name() else "product"
+
+    def within(*ignored):
+        with ThreadPoolExecutor(1) as pool:
+            seen.extend([route(), pool.submit(route).result()])
+
+    seen = []
+    nano.neck.register_forward_hook(within)
+    with mock.patch("mpi.gdino.fast.kernels.AMD", True), autocast(nano.device, precision):
+        nano(torch.randn(1, 3, 128, 128), nano.prompt(["car"]))
+    assert seen == ["convolution" if precision == "fp32" else "product", "product"]
+    assert route() == "product"

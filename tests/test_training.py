@@ -22,8 +22,7 @@ from PIL import Image
 
 import mpi
 from mpi.files import read_tensors
-from mpi.loss import Target
-from mpi.loss.matching import match
+from mpi.loss.matching import Target, match
 from mpi.methods.table import METHODS, default_rate
 from mpi.mhp import MHPEncoder
 from mpi.run.scoring import conclude

@@ -209,7 +209,7 @@ def changed(run, folder, **change):
         {"tile": [64, 64], "shown": [float("nan")] * 2},
         {"tiling": 3},
         {"rank": 10**9},
-        {"seed": -1},
+        {"thresholds": ["high"]},
         {"words": ["one"]},
         {"points": [{}]},
     ],

@@ -15,7 +15,7 @@ from mpi.data.images import Reader, prefetch
 from mpi.data.tiles import Tiling, Window
 from mpi.devices import share
 from mpi.errors import refuse
-from mpi.loss import Target
+from mpi.loss.matching import Target
 from mpi.settings import Protocol
 
 Tile = tuple[Photo, Window]
@@ -77,14 +77,12 @@ def target_of(photo: Photo, window: Window, flipped: bool, protocol: Protocol) -
         taught &= sides.max(1) >= window.least
     corners = (cut[taught] - window[:2] * 2) / (window[2:4] * 2)
     boxes = box_convert(torch.from_numpy(corners), "xyxy", "cxcywh").float()
-    if flipped:
-        boxes[:, 0] = 1 - boxes[:, 0]
+    boxes[:, 0] = 1 - boxes[:, 0] if flipped else boxes[:, 0]
     return Target(torch.from_numpy(photo.labels[taught]), boxes)
 
 
-def moved(tile: Tile, direction: np.ndarray) -> Tile:
+def moved(photo: Photo, window: Window, direction: np.ndarray) -> Tile:
     """By up to half the overlap along each axis, but not out of the photo."""
-    photo, window = tile
     room = np.subtract(photo.size, window[2:4]).clip(0)
     x, y = (window[:2] + 4 * window.margin * direction).round().clip(0, room).astype(int).tolist()
     return photo, window._replace(x=x, y=y)
@@ -103,11 +101,11 @@ class Batches:
             epoch, index = divmod(step, self.per_epoch)
             if index == 0 or step == steps.start:
                 rng = np.random.default_rng([self.seed, epoch])
-                order, flips = rng.permutation(len(self.tiles)), rng.random(len(self.tiles)) < 0.5
-                order = self.bundled(order)
+                order = self.bundled(rng.permutation(len(self.tiles)))
+                flips = (rng.random(len(self.tiles)) < 0.5).tolist()
                 moves = rng.uniform(-1, 1, (len(self.tiles), 2)) * self.tiling.protocol.moving_tiles
             chosen = order[index * self.batch_size :][: self.batch_size]
-            yield [(*moved(self.tiles[i], moves[i]), flips[i]) for i in chosen]
+            yield [(*moved(*self.tiles[i], moves[i]), flips[i]) for i in chosen]
 
     def bundled(self, order: np.ndarray) -> np.ndarray:
         """A large photo's tiles come a few in a row, and share one decoding."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pycocotools.mask import frPyObjects, toBbox
 
 from mpi.data.dataset import Dataset, Photo, in_words
 from mpi.errors import reading, refuse
@@ -91,15 +90,12 @@ def real_classes(categories: dict[str, Entry], used: set[str]) -> dict[str, str]
 
 
 def bounds(row: Entry) -> list[float]:
-    """x, y, w and h: as given, though drawn from any corner, or else around the polygon or mask."""
+    """x, y, w and h: as given, though drawn from any corner, or else around the polygons."""
     x, y, w, h = (math.nan if v is None else float(v) for v in row.get("bbox") or [0] * 4)
-    if abs(w * h) > 0 or not (outline := row.get("segmentation")):
-        return [min(x, x + w), min(y, y + h), abs(w), abs(h)]
-    if isinstance(outline, dict):
-        unpacked = isinstance(outline["counts"], list)
-        return toBbox(frPyObjects(outline, *outline["size"]) if unpacked else outline).tolist()
-    points = np.hstack(outline).astype(float).reshape(-1, 2)
-    return np.append(points.min(0), np.ptp(points, 0)).tolist() if len(points) else [0] * 4
+    if not abs(w * h) > 0 and isinstance(polygons := row.get("segmentation"), list):
+        points = np.hstack([[], *polygons]).astype(float).reshape(-1, 2)
+        return np.append(points.min(0), np.ptp(points, 0)).tolist() if len(points) else [0] * 4
+    return [min(x, x + w), min(y, y + h), abs(w), abs(h)]
 
 
 def read_box(row: Entry, labels: dict, size: Any, flags: Any, fates: dict[int, Counter]) -> list:

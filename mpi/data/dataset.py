@@ -25,7 +25,7 @@ class Photo:
     name: str = ""  # of its file, as the annotations have it
     size: tuple[int, int] = (0, 0)  # width, height
     table: np.ndarray = field(default_factory=lambda: np.zeros((0, 7)))  # a row for each box
-    marks: tuple[str, ...] = ("", "")  # by which a model knows it again: see identity.py
+    marks: tuple[str, ...] = ("", "")  # by which a model knows it again: see splits.py
 
     def __post_init__(self) -> None:
         self.boxes, self.areas = self.table[:, :4], self.table[:, 5]  # (N, 4), (N,)
@@ -106,13 +106,10 @@ def typed_classes(text: str) -> Wording:
 
 def find(asked: str, classes: Wording) -> str | None:
     """The class of this name, or else the only one whose name or words read the same."""
-
-    def plain(text: str) -> str:
-        return re.sub(r"[\s._-]", "", folded(text))
-
     if asked in classes:
         return asked
-    alike = [name for name in classes if plain(asked) in (plain(name), plain(classes[name]))]
+    plain = {x: re.sub(r"[\s._-]", "", folded(x)) for x in [asked, *classes, *classes.values()]}
+    alike = [name for name in classes if plain[asked] in (plain[name], plain[classes[name]])]
     return alike[0] if len(alike) == 1 else None
 
 

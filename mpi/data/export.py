@@ -8,7 +8,7 @@ from os.path import isdir, isfile, relpath
 from pathlib import Path
 
 from mpi.data.dataset import Dataset, folded
-from mpi.data.images import check_size, image_size
+from mpi.data.images import MAX_PIXELS, TOO_LARGE, image_size
 from mpi.errors import InputError, refuse
 
 SPLITS = {"train": "train(ing)?", "val": "val(id|idation)?", "test": "test(ing)?"}
@@ -79,6 +79,6 @@ def locate(data: Dataset, root: Path, search: bool) -> None:
         photo.path, stated = file(folder / name) or photo.path, photo.size
         with suppress(InputError):  # it is named and left out where it is decoded
             photo.size = image_size(photo.path)
-        check_size(photo.path, photo.size)
+        refuse(photo.size[0] * photo.size[1] > MAX_PIXELS, f"{photo.path} {TOO_LARGE}")
         sizes = "is {}x{}, but its annotations say {}x{}".format(*photo.size, *stated)
         refuse(all(stated) and stated != photo.size, f"{photo.path} {sizes}")

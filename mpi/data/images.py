@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
+from scipy.ndimage import median_filter
 
 from mpi.data.dataset import Photo
-from mpi.data.depth import to_bytes
 from mpi.devices import gather, say
 from mpi.errors import InputError, reading, refuse
 from mpi.settings import Protocol
@@ -23,7 +23,10 @@ MAX_PIXELS = 500_000_000
 IN_FLIGHT = 32  # the weight of the photos that are read ahead
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 CONVERT = "convert them to JPEG or PNG"
+TOO_LARGE = f"is over the limit of {MAX_PIXELS} pixels"
 LIFTING = Lock()
+NO_DATA = -1e30
+STUCK = np.array([0, 65_535, NO_DATA], np.float32)  # what a dead pixel reads
 
 
 @contextmanager
@@ -41,10 +44,6 @@ def opened(path: str | Path) -> Iterator[Image.Image]:
         yield image
 
 
-def check_size(path: str | Path, size: tuple[int, int]) -> None:
-    refuse(size[0] * size[1] > MAX_PIXELS, f"{path} is over the limit of {MAX_PIXELS} pixels")
-
-
 def image_size(path: Path) -> tuple[int, int]:
     """Width and height once upright."""
     with opened(path) as image:
@@ -57,7 +56,7 @@ def read_image(source: str | Path | Image.Image | np.ndarray) -> Image.Image:
     """An upright 8-bit RGB copy."""
     if isinstance(source, str | Path):
         with opened(source) as image:
-            check_size(source, image.size)
+            refuse(image.width * image.height > MAX_PIXELS, f"{source} {TOO_LARGE}")
             ImageOps.exif_transpose(image, in_place=True)
     elif isinstance(source, Image.Image):
         image = ImageOps.exif_transpose(source)
@@ -94,9 +93,8 @@ class Reader:
         return image
 
     def report(self, total: int) -> None:
-        count = len(set().union(*gather(self.damaged)))
-        refuse(count == total, f"none of the {count} images can be decoded: {CONVERT}")
-        if count:
+        if count := len(set().union(*gather(self.damaged))):
+            refuse(count == total, f"none of the {count} images can be decoded: {CONVERT}")
             say(f"{count} of {total} images could not be decoded and are left out: {CONVERT}")
 
 
@@ -123,8 +121,35 @@ def prefetch(work: Callable, items: Iterable, workers: int, weigh: Any = None) -
     with ThreadPoolExecutor(workers) as pool:
         pending = deque[Any]()
         for item in items:
-            weight = weigh(item) if weigh else IN_FLIGHT / workers
-            pending.append((pool.submit(work, item), weight))
+            pending.append((pool.submit(work, item), weigh(item) if weigh else IN_FLIGHT / workers))
             while len(pending) > 1 and sum(weight for _, weight in pending) > IN_FLIGHT:
                 yield pending.popleft()[0].result()
         yield from (future.result() for future, _ in pending)
+
+
+def to_bytes(array: np.ndarray) -> np.ndarray:
+    if array.ndim < 2 or array.shape[2:] not in [(), (3,), (4,)] or not array.size:
+        raise InputError(f"an image array is (H, W), (H, W, 3) or (H, W, 4), not {array.shape}")
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind in "bf" and 0 <= array.min() <= array.max() <= 1:
+        return (255 * array).round().astype(np.uint8)
+    if array.ndim > 2 and array.dtype.kind != "u":
+        raise InputError("a colour image array is uint8, uint16 or floats from 0 to 1")
+    if array.dtype.kind in "iu" and not (array % 257).any():  # 8 bits that were saved as 16
+        return (array >> 8).astype(np.uint8)
+    return stretch(np.where(np.isfinite(array), array, NO_DATA).astype(np.float32))
+
+
+def stretch(x: np.ndarray) -> np.ndarray:
+    """From the scene's darkest value to its brightest, whatever the sensor's defects."""
+    # A median along each axis removes dead pixels and lines, and keeps a hot target of 2x2 px.
+    smooth = median_filter(median_filter(x, 3, mode="mirror", axes=[0]), 3, mode="mirror", axes=[1])
+    # Wider defects are stuck at a limit, or are a border that has the image's extreme value.
+    edges = np.concatenate([smooth[0], smooth[-1], smooth[:, 0], smooth[:, -1]])
+    scene = smooth[~np.isin(smooth, [*STUCK, *np.intersect1d(edges, [x.min(), x.max()])])]
+    low, high = (scene.min(), scene.max()) if scene.size and np.ptp(scene) else (x.min(), x.max())
+    sound = (x >= low - (high - low) / 4) & (x <= high + (high - low) / 4)
+    low, high = x[sound].min(), x[sound].max()
+    x = np.where(~sound & np.isin(x, STUCK), smooth, x).clip(low, high)
+    return ((x - low) / (high - low or 1) * 255).round().astype(np.uint8)

@@ -1,25 +1,30 @@
-"""Cutting a photo into the tiles that the model sees.
+"""What the model is shown of a photo. For small objects, this matters more than the tuning method.
 
 Tiles overlap, so a small object lies whole in at least one. For larger objects the photo is tiled
 again with windows twice as wide, shrunk to the same input, until one window holds it all.
 A coarser pass answers only for objects that the pass before it may not have seen whole.
+
+`trained` is the largest input that the weights were trained on, as (long side, short side). If
+that is a square, they have seen no other shape.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from pydantic import NonNegativeInt
 
+from mpi.data.dataset import Dataset
 from mpi.errors import refuse
-from mpi.settings import OURS, SODA_D, Protocol
+from mpi.settings import OURS, SODA_D, Protocol, Settings, TrainSettings
 
 Size = tuple[int, int]  # width, height
 MIN_SIDE, MAX_SIDE = 65, 4096  # of the model's input
-MIN_TILE = 16
+MIN_TILE, MAX_TILE = 16, 100_000
 MAX_REPEATS = 50  # how often a pass may show the same pixel
+WANTED = 32  # px: four cells of the finest level
 
 
 class Window(NamedTuple):
@@ -39,8 +44,7 @@ def origins(length: int, side: int, overlap: int) -> list[int]:
 
 def evenly(length: int, side: int, overlap: int) -> int:
     """The shortest side that covers `length` in as few tiles as `side` does."""
-    tiles = len(origins(length, side, overlap))
-    return math.ceil((length + (tiles - 1) * overlap) / tiles)
+    return overlap + math.ceil((length - overlap) / len(origins(length, side, overlap)))
 
 
 @dataclass(frozen=True)
@@ -56,16 +60,12 @@ class Tiling:
         side, fits = min(self.tile), MIN_SIDE <= min(self.shown) <= max(self.shown) <= MAX_SIDE
         refuse(self.overlap >= side, f"--overlap {self.overlap} must be less than --tile {side}")
         refuse(not fits, f"--tile times --enlarge must be from {MIN_SIDE} to {MAX_SIDE} px")
-        refuse(side < MIN_TILE, f"a tile would be under {MIN_TILE} px: lower --enlarge")
+        refuse(not MIN_TILE <= side <= MAX_TILE, f"tiles would be {side} px: change --enlarge")
 
     def zoomed(self, factor: float) -> "Tiling":
         """The same input, showing each object this many times as large."""
         w, h, overlap = (round(x / factor) for x in (*self.tile, self.overlap))
         return replace(self, tile=(w, h), overlap=min(overlap, min(w, h) - 1), photo=0)
-
-    @property
-    def enlarge(self) -> float:
-        return self.shown[0] / self.tile[0]
 
     @property
     def protocol(self) -> Protocol:
@@ -108,3 +108,54 @@ class Tiling:
         tile = Image.new("RGB", window.shown, self.protocol.blank)
         tile.paste(part.resize(size, Image.Resampling.BILINEAR))
         return np.asarray(tile)
+
+
+def usual_overlap(tile: int) -> int:
+    return min(150, tile // 4)
+
+
+def tiling_for(model: Any, s: Settings, data: Dataset | None = None) -> Tiling:
+    """The model's own, the flags', or one that suits the data. Give `data` to tune on it."""
+    c = model.config
+    trained, side = (c.long_side or c.tile, c.tile), s.tile or c.tile
+    if model.tuning and isinstance(s, TrainSettings) and not data:  # a run has made its choice
+        return model.tuning.tiling
+    if model.tuning:  # only the input's shape is fixed
+        tiling = model.tuning.tiling
+        new = data and not data.trained.issubset(model.tuning.trained) and fit(data, trained)
+        enlarge = s.enlarge or (s.tile and tiling.shown[0] / s.tile)
+        if enlarge := enlarge or (new and new.shown[0] / new.tile[0]):
+            tiling = tiling.zoomed(enlarge * tiling.tile[0] / tiling.shown[0])
+        shape = "this model's input is {}x{} px".format(*tiling.shown)
+        refuse(s.tile and tiling.tile != (side, side), f"{shape}: give --enlarge without --tile")
+    elif s.tile or s.enlarge or (data and not data.photos):
+        shown = round(side * (s.enlarge or 1))
+        tiling = Tiling((side, side), (shown, shown), usual_overlap(side))
+    elif data:
+        tiling = fit(data, trained)
+    else:  # as in pretraining: a photo is seen whole if it fits, and is tiled if not
+        tiling = Tiling(trained, trained, usual_overlap(c.tile), free=trained[0] > trained[1])
+    overlap = tiling.overlap if s.overlap is None else s.overlap
+    sides = sorted(max(x.size) for x in data.photos) if data else []
+    photo = sides[len(sides) // 10] if sides else tiling.photo  # nine in ten are this large
+    return replace(tiling, overlap=overlap, paper=s.paper, photo=0 if s.paper else photo)
+
+
+def fit(data: Dataset, trained: Size) -> Tiling:
+    """One input shape for tuning on this data, because each p_i belongs to a place in the input."""
+    sizes = np.maximum([photo.size for photo in data.photos], 64)
+    width, height = np.percentile(sizes, 90, axis=0, method="higher").tolist()  # most photos fit
+    limit = trained if width >= height else trained[::-1]
+
+    # Fill the input with the photo, but never shrink it. Then enlarge it 1, 1.5 or 2 times more,
+    # whichever brings the object at the first quartile of sizes nearest to WANTED.
+    scale = max(1, min(limit[0] / width, limit[1] / height))
+    small = scale * np.percentile(np.sqrt(data.objects()[1].prod(1)), 25)
+    scale *= min(2, max(1, round(2 * WANTED / small) / 2))
+    w, h = (round(side / scale) for side in limit)
+    overlap = usual_overlap(min(w, h))
+    if trained[0] == trained[1]:
+        return Tiling((w, h), trained, overlap)
+    least = max(2 * overlap, math.ceil(MIN_SIDE / scale))  # for a very thin photo
+    w, h = max(least, evenly(width, w, overlap)), max(least, evenly(height, h, overlap))
+    return Tiling((w, h), (round(w * scale), round(h * scale)), overlap)  # nothing is padded

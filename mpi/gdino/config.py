@@ -26,7 +26,6 @@ class Config:
     denoising: int = 100  # noised copies of an image's boxes in training, of each sign
     tile: int = 800  # the short side of the inputs that the weights were trained on
     long_side: int = 0  # and their longest long side; 0 if they were all square
-    original: bool = False  # the first Grounding DINO, whose heads differ: see weights/base.py
 
     @property
     def strides(self) -> list[int]:

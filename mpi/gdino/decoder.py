@@ -34,6 +34,16 @@ class Denoising(NamedTuple):
         return (group[:, None] != group) & (group > 0)
 
 
+class Context(NamedTuple):
+    """What every layer reads."""
+
+    image: Tensor  # (B, S, D)
+    text: Tensor  # (B, T, D)
+    grid: Grid
+    p: Insertions
+    mask: Tensor | None  # (Q + K, Q + K), in training
+
+
 class DecoderLayer(nn.Module):
     def __init__(self, c: Config, name: str) -> None:
         super().__init__()
@@ -43,17 +53,8 @@ class DecoderLayer(nn.Module):
         self.image_attn, self.image_norm = DeformableAttention(c), nn.LayerNorm(c.width)
         self.ffn = FeedForward(c.width, c.hidden)
 
-    def forward(
-        self,
-        query: Tensor,
-        where: Tensor,
-        boxes: Tensor,
-        mask: Tensor | None,
-        image: Tensor,
-        text: Tensor,
-        grid: Grid,
-        p: Insertions,
-    ) -> Tensor:
+    def forward(self, query: Tensor, where: Tensor, boxes: Tensor, context: Context) -> Tensor:
+        image, text, grid, p, mask = context
         # Queries are in order of score, so their index is no position: p goes on what they read.
         text = text + p[f"{self.name}.text"]  # MPI
         image = image + p[f"{self.name}.image"]  # MPI
@@ -73,16 +74,7 @@ class Decoder(nn.Module):
         self.box_embed = MLP(2 * c.width, [c.width, c.width])
         self.norm = nn.LayerNorm(c.width)
 
-    def forward(
-        self,
-        query: Tensor,
-        boxes: Tensor,
-        mask: Tensor | None,
-        image: Tensor,
-        text: Tensor,
-        grid: Grid,
-        p: Insertions,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, boxes: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """From queries (B, Q, D) and their boxes, every layer's logits and boxes."""
         all_logits, all_boxes = [], []
         head: Any
@@ -90,12 +82,12 @@ class Decoder(nn.Module):
             fixed = boxes.detach()
             code = sinusoid(2 * math.pi * fixed, query.shape[-1] // 2)  # (B, Q, 4, D / 2)
             where = self.box_embed(code[:, :, [1, 0, 2, 3]].flatten(2))  # y comes first
-            query = layer(query, where, fixed, mask, image, text, grid, p)
+            query = layer(query, where, fixed, context)
 
             # The head runs twice. The prediction starts from the attached boxes, so that its loss
             # also trains the layer before; the next layer's boxes skip the norm.
             normed = self.norm(query)
-            all_logits.append(head.logits(normed, text))
+            all_logits.append(head.logits(normed, context.text))
             all_boxes.append(head.boxes(normed, logit(boxes, 1e-5)))
             boxes = head.boxes(query, logit(fixed, 1e-3))
         return torch.stack(all_logits), torch.stack(all_boxes)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpi.gdino.config import Config
-from mpi.gdino.fast import plain
+from mpi.gdino.fast.kernels import plain
 from mpi.gdino.fast.sampling import fast_sample
 from mpi.gdino.grid import Grid
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from mpi.gdino.config import Config
 from mpi.gdino.deformable import DeformableAttention
-from mpi.gdino.fast import plain
 from mpi.gdino.fast.fusion import fast_attend
+from mpi.gdino.fast.kernels import plain
 from mpi.gdino.grid import Grid
 from mpi.gdino.layers import Attention, FeedForward, Insertions, sinusoid
 from mpi.gdino.prompt import Prompt

@@ -1,10 +1,11 @@
-"""From features to token logits and boxes, and the query selection that first uses them."""
+"""From features to token logits and boxes, and from those to queries and to scored boxes."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import MLP
+from torchvision.ops import MLP, box_convert
 
 from mpi.gdino.config import Config
 from mpi.gdino.grid import Grid
@@ -17,11 +18,12 @@ class Head(nn.Module):
         super().__init__()
         self.bias = nn.Parameter(torch.tensor([-math.log(99)]))  # every score starts near 0.01
         self.mlp = MLP(width, [width, width, 4])
+        self.temperature = math.sqrt(width)  # 1 in the original Grounding DINO
 
     def logits(self, x: Tensor, text: Tensor) -> Tensor:
         """(B, Q, T): there is no classifier, only the likeness of a query to each text token."""
         with torch.autocast(x.device.type, enabled=False):
-            return x.float() @ text.mT / math.sqrt(x.shape[-1]) + self.bias
+            return x.float() @ text.mT / self.temperature + self.bias
 
     def boxes(self, x: Tensor, start: Tensor) -> Tensor:
         """(B, Q, 4): a correction to the boxes whose logits are `start`."""
@@ -51,3 +53,26 @@ class QuerySelection(nn.Module):
         batch = torch.arange(len(image), device=image.device)[:, None]
         tokens = self.norm(self.project(image[batch, best] * valid[best]))
         return self.head.logits(tokens, text), self.head.boxes(tokens, start[best])
+
+
+class Detections(NamedTuple):
+    boxes: Tensor  # (N, 4): x0, y0, x1, y1, in pixels once they are placed on a photo
+    scores: Tensor  # (N,)
+    labels: Tensor  # (N,): indices into the classes asked for
+
+    def take(self, which: Tensor) -> "Detections":
+        return Detections(*(x[which] for x in self))
+
+
+def class_scores(logits: Tensor, class_tokens: Tensor) -> Tensor:
+    """(B, Q, T) to (B, Q, C): the mean probability of each class's tokens."""
+    with torch.autocast(logits.device.type, enabled=False):
+        return logits.sigmoid() @ class_tokens.T / class_tokens.sum(1)
+
+
+def pick(boxes: Tensor, scores: Tensor, threshold: float, at_least: int = 0) -> Detections:
+    """One input's best (query, class) pairs, from boxes (Q, 4) and scores (Q, C)."""
+    wanted = max(int((scores >= threshold).sum()), min(at_least, scores.numel()))
+    best, pair = scores.flatten().topk(wanted)
+    query, label = pair // scores.shape[1], pair % scores.shape[1]
+    return Detections(box_convert(boxes[query], "cxcywh", "xyxy").clamp(0, 1), best, label)

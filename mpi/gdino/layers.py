@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from mpi.gdino.fast.pieces import in_pieces
+from mpi.gdino.fast.kernels import in_pieces
 
 Insertions = Mapping[str, Tensor | float]  # p_i by the name of its point; 0 where there is none
 

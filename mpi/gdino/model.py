@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import BertConfig, BertModel, BertTokenizer
 
 from mpi.gdino.config import LABELS, Config
-from mpi.gdino.decoder import Decoder, Denoising
+from mpi.gdino.decoder import Context, Decoder, Denoising
 from mpi.gdino.enhancer import EnhancerLayer
 from mpi.gdino.grid import Grid
 from mpi.gdino.heads import QuerySelection
@@ -91,7 +91,7 @@ class GroundingDINO(nn.Module):
             mask = torch.where(denoising.blocked(Q), -torch.inf, 0.0)
 
         # Each query refines its box, and scores it against every word.
-        logits, boxes = self.decoder(query, boxes, mask, image, text, grid, p)
+        logits, boxes = self.decoder(query, boxes, Context(image, text, grid, p, mask))
         logits, denoised_logits = logits.tensor_split([Q], dim=2)
         boxes, denoised_boxes = boxes.tensor_split([Q], dim=2)
         return Output(logits, boxes, *proposals, denoised_logits, denoised_boxes)

@@ -7,7 +7,7 @@ from timm.models import swin_transformer as timm_swin
 from torch import Tensor, nn
 
 from mpi.gdino.config import Config
-from mpi.gdino.fast.pieces import in_pieces
+from mpi.gdino.fast.kernels import in_pieces
 
 
 class Block(timm_swin.SwinTransformerBlock):

@@ -11,7 +11,7 @@ from torchvision.ops import box_convert
 from mpi.gdino.config import LABELS
 from mpi.gdino.decoder import Denoising
 from mpi.gdino.layers import logit
-from mpi.loss import Target
+from mpi.loss.matching import Target
 
 
 def shake(targets: list[Target], copies: int, rng: torch.Generator | None = None) -> Denoising:

@@ -1,11 +1,18 @@
 """Hungarian matching: give each true box the one query that explains it best."""
 
+from typing import NamedTuple
+
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchvision.ops import box_convert, generalized_box_iou
 
-from mpi.loss import Target
+
+class Target(NamedTuple):
+    """The objects of one image."""
+
+    labels: Tensor  # (N,)
+    boxes: Tensor  # (N, 4): cx, cy, w, h as fractions of the image
 
 
 def giou(a: Tensor, b: Tensor) -> Tensor:

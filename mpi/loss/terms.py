@@ -7,8 +7,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from mpi.gdino.decoder import Denoising
 from mpi.gdino.model import Output
-from mpi.loss import Target
-from mpi.loss.matching import giou, match
+from mpi.loss.matching import Target, giou, match
 
 
 def three_terms(

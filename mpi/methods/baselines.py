@@ -1,10 +1,9 @@
 """The methods that MPI is compared with. Each adds itself to a frozen detector from outside.
 
-CoOp, VPT and adapters are the paper's baselines. The per-level bias and LoRA are our additions.
+CoOp, VPT and adapters are the paper's baselines. The bias, the 2-D code and LoRA are ours.
 """
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
+from mpi.gdino.grid import Grid
+from mpi.gdino.layers import sinusoid
 from mpi.mhp import GROUPS, POINTS, MHPEncoder
 
 
@@ -74,11 +75,11 @@ class Adapter(nn.Module):
 class Bias(nn.Module):
     """MPI without position: p_i is one vector for each text token, or for each feature level."""
 
-    def __init__(self, points: list[str], text_tokens: int, levels: int, width: int) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.points = points
-        rows = [levels if point in GROUPS["image"] else text_tokens for point in points]
-        self.vectors = nn.ParameterList(torch.zeros(n, width) for n in rows)
+        self.points, c, T = model.tuning.points, model.config, len(model.prompt().ids)
+        rows = [len(c.strides) if point in GROUPS["image"] else T for point in self.points]
+        self.vectors = nn.ParameterList(torch.zeros(n, c.width) for n in rows)
 
     def forward(self, text_tokens: int, *image_tokens: int) -> dict[str, Tensor]:
         level = torch.repeat_interleave(torch.tensor(image_tokens)).to(self.vectors[0].device)
@@ -86,12 +87,26 @@ class Bias(nn.Module):
         return p | {point: F.embedding(level, p[point]) for point in p if point in GROUPS["image"]}
 
 
+class GridEncoder(MHPEncoder):
+    """MPI with a 2-D code: an image token's e gives its x, y and level, and not its index."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model.tuning.heads, model.tuning.points, model.config.width)
+        grid = Grid(model.tuning.tiling.shown[::-1], model.config.strides, model.device)
+        each = (self.dim - len(grid.shapes)) // 4 * 2  # channels for x and for y: 6 in nano
+        xy = sinusoid(8 * torch.pi * grid.centres, each, temperature=64).flatten(1)
+        self.e = nn.Buffer(torch.cat([xy, F.one_hot(grid.level, self.dim - 2 * each)], dim=1))
+
+    def forward(self, text_tokens: int, *image_tokens: int) -> dict[str, Tensor]:
+        return self.embed("text", self.code(text_tokens)) | self.embed("image", self.e)
+
+
 def add_coop(model: Any) -> None:
     model.bert = CoOp(model.bert)
 
 
 def add_vpt(model: Any) -> None:
-    for block in chain(*model.swin.stages):
+    for block in [block for stage in model.swin.stages for block in stage]:
         block.attn = VPT(block.attn)
 
 
@@ -99,12 +114,6 @@ def add_adapters(model: Any) -> None:
     for layer in model.decoder.layers:
         layer.self_attn = Adapter(layer.self_attn, model.config.width)
         layer.ffn.down = Adapter(layer.ffn.down, model.config.width)
-
-
-def add_bias(model: Any) -> None:
-    """It takes the MHP encoder's place."""
-    c = model.config
-    model.mhp = Bias(model.tuning.points, len(model.prompt().ids), len(c.strides), c.width)
 
 
 class LoRA(nn.Module):

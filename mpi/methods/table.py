@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mpi.errors import refuse
 from mpi.methods import baselines
-from mpi.mhp import add_mpi
+from mpi.mhp import encoder_for
 
 SHORT, LONG = 150, 43_000  # steps: the demo's, and about those of the paper's 12 epochs of SODA-D
 
@@ -16,13 +16,15 @@ class Method(NamedTuple):
     add: Callable[[Any], None] | None = None  # gives the frozen model new, trainable parts
     unfreeze: str | None = None  # a regular expression that finds the names of parameters to train
     wide_rate: float | None = None  # for the released models, in place of a guess from `rate`
+    encoder: Callable[[Any], Any] | None = None  # makes, for a model, the network that makes its p
 
 
 # Table I's counts show that prompt tuning trains these too.
 HEADS = r"^selection\.head|^decoder\.heads|^label_embed"
 METHODS = {
-    "mpi": Method(2e-2, add_mpi),
-    "bias": Method(8e-2, baselines.add_bias),
+    "mpi": Method(2e-2, encoder=encoder_for),
+    "mpi-grid": Method(2e-2, encoder=baselines.GridEncoder),
+    "bias": Method(8e-2, encoder=baselines.Bias),
     "coop": Method(5e-3, baselines.add_coop, unfreeze=HEADS),
     "coop-dec": Method(1.25e-3, baselines.add_coop, unfreeze=f"{HEADS}|^decoder"),
     "vpt": Method(5e-3, baselines.add_vpt, unfreeze=HEADS),
@@ -40,8 +42,8 @@ def method_name(text: str) -> str:
     chosen = {name.strip() for name in text.lower().split("+")}
     refuse(chosen - {*METHODS}, f"{text} is none of {', '.join(METHODS)}, or several joined by +")
     refuse({"full"} < chosen, "full already trains everything, so it combines with nothing")
-    for one, other in [("mpi", "bias"), ("lora", "hashed-lora")]:
-        refuse({one, other} <= chosen, f"{one} and {other} go in the same places: choose one")
+    for rivals in [{"mpi", "mpi-grid", "bias"} & chosen, {"lora", "hashed-lora"} & chosen]:
+        refuse(len(rivals) > 1, f"{' and '.join(sorted(rivals))} go in the same places: choose one")
     return "+".join(name for name in METHODS if name in chosen)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pycocotools.mask import iou
 
 from mpi.data.dataset import Dataset, Photo
-from mpi.gdino.detections import Detections
+from mpi.gdino.heads import Detections
 from mpi.settings import OURS, Protocol
 
 RIGHT, WRONG, NEUTRAL = 1, 0, -1
@@ -30,6 +30,7 @@ class Scored(NamedTuple):
     data: Dataset
     ranked: list[Detections]  # each photo's (box, class) pairs, down to low scores, for AP
     reported: list[Detections]  # and its objects, as `mpi.detect` returns them
+    thresholds: list[float]  # of each class, at which those were reported
     scores: dict[str, Any]
 
 
@@ -91,9 +92,7 @@ def average_precision(right: np.ndarray, objects: int) -> float:
     return np.append(best_from_here, 0)[recall.searchsorted(RECALLS)].mean()  # 0 if never reached
 
 
-def judge(
-    photo: Photo, found: Detections, label: int, protocol: Protocol
-) -> tuple[np.ndarray, ...]:
+def judge(photo: Photo, found: Detections, label: int, protocol: Protocol) -> tuple:
     """One photo's N detections of one class: their scores, best first, their verdicts (bands, IoUs,
     N), which true boxes are to be found (bands, true boxes), and those that are missed."""
     found = found.take(found.labels == label)

@@ -1,6 +1,5 @@
 """A training batch, the curves of a run, and detections with their smallest objects magnified."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +41,12 @@ def draw_batch(batch: Batch, classes: list[str], path: Path) -> None:
     sheet.save(path)
 
 
-def draw_detections(
-    image: Image.Image, panels: dict, classes: list, threshold: float, path: Path, truth: Any = None
-) -> None:
+def draw_detections(image: Any, panels: dict, classes: list, path: Path, truth: Any = None) -> None:
     """Detections by title, side by side. The last one's misses and smallest are magnified."""
-    height, zoom = math.ceil(WIDTH * image.height / max(image.size)), WIDTH // ZOOMS
+    height, zoom = 1 + WIDTH * image.height // max(image.size), WIDTH // ZOOMS
     sheet, places = Image.new("RGB", ((WIDTH + 10) * len(panels), height + zoom + 30), "white"), []
     for column, (title, found) in reversed(list(enumerate(panels.items()))):
-        found, left = found.take(found.scores >= threshold), column * (WIDTH + 10)
-        rows = zip(*(x.tolist() for x in found), strict=True)
+        left, rows = column * (WIDTH + 10), zip(*(x.tolist() for x in found), strict=True)
         marks = [(box, COLOURS[n], f"{classes[n][:30]} {score:.2f}") for box, score, n in rows]
         title, misses = f"{title}: {len(marks)} found", []
         smallest = sorted((box for box, _, _ in marks), key=lambda box: box[2] - box[0])

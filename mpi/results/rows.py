@@ -6,30 +6,30 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torchvision.ops import box_convert
 
 from mpi.data.coco import key
 from mpi.data.dataset import Dataset, Photo
 from mpi.devices import once
 from mpi.errors import reading, refuse
 from mpi.files import replacing
-from mpi.gdino.detections import Detections
+from mpi.gdino.heads import Detections
+from mpi.results.metrics import xywh
+
+ROW = '{"image_id": %s, "category_id": %s, "bbox": [%.4f, %.4f, %.4f, %.4f], "score": %.9g}'
 
 
 @once
 def write_results(path: Path, found: list[Detections], image_ids: list, category_ids: list) -> None:
-    """Image by image, because SODA-D gives millions of boxes."""
+    """Image by image, because SODA-D gives millions of boxes. json.dumps takes twice as long."""
+    categories = list(map(json.dumps, category_ids))
     with replacing(path) as file:
         file.write(b"[")
         for image_id, (boxes, scores, labels) in zip(image_ids, found, strict=True):
-            boxes = box_convert(boxes.double(), "xyxy", "xywh").round(decimals=4)
-            rows = [
-                {"image_id": image_id, "category_id": category_ids[n], "bbox": box, "score": x}
-                for n, box, x in zip(labels.tolist(), boxes.tolist(), scores.tolist(), strict=True)
-            ]
-            file.write(b",\n" * bool(rows and file.tell() > 1) + json.dumps(rows)[1:-1].encode())
+            id, corners = json.dumps(image_id), xywh(boxes.double().numpy()).tolist()
+            rows = zip(labels.tolist(), corners, scores.tolist(), strict=True)
+            text = ",\n".join(ROW % (id, categories[n], *box, score) for n, box, score in rows)
+            file.write(b",\n" * bool(text and file.tell() > 1) + text.encode())
         file.write(b"]\n")
 
 
@@ -51,5 +51,5 @@ def read_results(path: Any, data: Dataset, photos: list[Photo]) -> list[Detectio
         refuse(not whole, "it is not a list of rows with image_id, category_id, bbox and score")
         unknown = packed.keys() - {key(photo.id) for photo in data.photos}
         refuse(unknown, f"image_id {min(unknown, default='')} is not in {data.name}")
-    rows = (torch.from_numpy(np.array(packed.pop(key(x.id), []))).view(-1, 6) for x in photos)
+    rows = (torch.tensor(packed.pop(key(x.id), []), dtype=torch.double).view(-1, 6) for x in photos)
     return [Detections(x[:, :4], x[:, 4], x[:, 5].long()) for x in rows]

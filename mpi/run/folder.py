@@ -71,7 +71,7 @@ def open_state(model: Detector, optimizer: Optimizer, s: TrainSettings) -> None:
     parameters = model.trained()
     for key, moment in read_tensors(s.out / STATE, moments=True).items() if s.resume else []:
         name, kind = key.split("/")
-        optimizer.state[parameters[name]][kind] = moment.to(model.device, copy=True)
+        optimizer.state[parameters[name]][kind] = moment.to(model.device)
     save_state(model, optimizer, s)
     for path in (s.out / START, s.out / TUNED):
         if not path.exists():

@@ -1,22 +1,21 @@
 """What a run tells its user: what it will train on, and then scores, result files and pictures."""
 
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
 import torch
 
 from mpi.data.batches import Batches
-from mpi.data.geometry import describe
 from mpi.data.images import read_image
 from mpi.detector import Detector
 from mpi.devices import once, precision_on, say
 from mpi.files import write_json
-from mpi.gdino.prompt import tokenize
 from mpi.results.metrics import BANDS, COLUMNS, Scored, errors
 from mpi.results.pictures import draw_batch, draw_detections
 from mpi.results.rows import write_results
-from mpi.run.plan import Plan
+from mpi.run.step import Plan
 from mpi.settings import Settings
 from mpi.weights.tuned import read_header, tuned_file
 
@@ -24,20 +23,23 @@ from mpi.weights.tuned import read_header, tuned_file
 @once
 def introduce(model: Detector, batches: Batches, plan: Plan) -> None:
     data, s, device = batches.data, plan.settings, model.device
-    ids, _, _, class_tokens = tokenize(model.tokenizer, model.tuning.words)
-    labels, sides = data.objects()
+    prompt, (labels, sides) = model.prompt(), data.objects()
     say("   boxes  median px  class: its words in the prompt")
     for label, name in enumerate(data.classes):
         own = np.sqrt(sides[labels == label].prod(1))
         median = f"{np.median(own):.0f}" if len(own) else "n/a"
-        words = model.tokenizer.decode(ids[class_tokens[label] > 0])
+        words = model.tokenizer.decode(prompt.ids[prompt.class_tokens[label] > 0])
         say(f"{len(own):>8}{median:>11}  {name}: {words}")
 
     trainable = sum(x.numel() for x in model.trained().values())
-    say(describe(batches.tiling, data))
+    first, *_ = windows = batches.tiling.windows(*(size := mode(x.size for x in data.photos)))
+    scale = first.shown[0] / first.width
+    tiles = "a {}x{} image is {} tile(s) of {}x{} px".format(*size, len(windows), *first.shown)
+    median = f"the median object is {scale * np.median(np.sqrt(sides.prod(1))):.0f} px"
+    say(f"{tiles}, the finest at scale {scale:.3g}, where {median}")
     say(f"{trainable:,} trainable of {sum(x.numel() for x in model.parameters()):,} parameters")
     say(f"{len(batches.tiles)} tiles from {len(data.photos)} images; into {s.out}")
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
     say(f"on {name} in {precision_on(device, s.precision)}, with --micro-batch {plan.micro_batch}")
     if s.scoring and not model.tuning.step:
         draw_batch(next(batches.load(range(1))), data.classes, s.out / "batch.png")
@@ -74,9 +76,7 @@ def score_lines(runs: dict[str, dict[str, Any]], paper: bool = False) -> list[st
     for name, x in scores[-1]["detected"].items():
         values = [s["per_class_all_sizes"][name] for s in scores]
         counted = cells([x["boxes"]], "") + cells([x["precision"], x["recall"]])
-        lines.append(
-            f"{cells(values)}{counted}{cells([x['threshold']], 'g')}  {name}{mark(values)}"
-        )
+        lines.append(f"{cells(values)}{counted}{x['threshold']:>11g}  {name}{mark(values)}")
     return lines
 
 
@@ -84,7 +84,7 @@ def score_lines(runs: dict[str, dict[str, Any]], paper: bool = False) -> list[st
 def write_report(s: Settings, runs: dict[str, Scored], more: dict[str, Any], tuned: Any) -> None:
     """The last run's files, and the three photos where it errs most, drawn beside the first's."""
     first, last = list(runs)[0], list(runs)[-1]
-    data, ranked, reported, scores = runs[last]
+    data, ranked, reported, _, scores = runs[last]
     say("", f"{data.name}, {len(data.photos)} images, {s.protocol.name}")
     say(*score_lines({title: run.scores for title, run in runs.items()}, s.paper))
     if not s.detections:
@@ -94,6 +94,6 @@ def write_report(s: Settings, runs: dict[str, Scored], more: dict[str, Any], tun
         for number, i in enumerate(np.argsort(np.negative(counts), kind="stable")[:3], 1):
             photo, path = data.photos[i], s.out / f"detections-{number}.png"
             panels = {title: runs[title].reported[i] for title in (first, last)}
-            draw_detections(read_image(photo.path), panels, data.classes, 0, path, photo)
+            draw_detections(read_image(photo.path), panels, data.classes, path, photo)
     write_json(s.out / "metrics.json", scores | more)  # last, as the sign of a finished run
     say(describe_step(tuned) if tuned else "", f"results are in {s.out}")

@@ -57,10 +57,7 @@ class Run:
         once(self.file.write)(f"{json.dumps(entry)}\n".encode())
         self.shown |= {name: entry[name] for name in ("loss", SCORE) if name in entry}
         self.bar.set_postfix(self.shown, refresh=False)
-        if entry["step"]:
-            self.bar.update()
-        else:  # the first check's time would spoil the estimate
-            self.bar.reset()
+        self.bar.update() if entry["step"] else self.bar.reset()  # step 0 is not in the estimate
         if SCORE in entry:
             once(draw_curves)(self.log, SCORE, self.out / "loss.png")
         if [line.get("loss", 0) for line in self.log[-PATIENCE:]] == [None] * PATIENCE:

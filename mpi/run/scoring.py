@@ -1,6 +1,5 @@
 """Scoring a model on labelled photos, and choosing the step that a run's tuned file holds."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -10,8 +9,7 @@ from mpi.data.dataset import Dataset, Photo
 from mpi.data.images import Reader, prefetch
 from mpi.detector import Detector
 from mpi.errors import InputError, NotFinite
-from mpi.results.detection import predict, thresholds_for
-from mpi.results.merging import FLOOR, above
+from mpi.results.detection import FLOOR, above, predict, thresholds_for
 from mpi.results.metrics import Scored, count, score
 from mpi.run.folder import START, STATE
 from mpi.run.report import write_report
@@ -28,15 +26,11 @@ def score_model(model: Detector, data: Dataset, s: Settings, title: str, p: Any 
     lowest = [min(FLOOR, s.threshold or 1)] * len(words)
     thresholds = None if isinstance(s, TrainSettings) else thresholds_for(model, words, s)
 
-    def find(photos: Sequence[Photo]) -> Iterator[tuple[Any, ...]]:
+    def find(photos: Any) -> Any:
         images = prefetch(reader.read, photos, s.workers, Photo.weight)
         images = devices.progress(title, images, len(photos), "image")
         for seen in predict(model, images, words, s, p):
-            yield (
-                photos[seen.number],
-                seen.pairs(),
-                seen.objects(lowest),
-            )
+            yield photos[seen.number], seen.pairs(), seen.objects(lowest)
 
     wanted = [photo for photo in data.photos if len(photo.boxes) or not s.protocol.annotated_only]
     found = devices.spread(find, wanted)
@@ -45,24 +39,19 @@ def score_model(model: Detector, data: Dataset, s: Settings, title: str, p: Any 
     return assess(replace(data, photos=photos), ranked, objects, thresholds, s.protocol)
 
 
-def assess(data: Dataset, ranked: list, objects: list, thresholds: Any, rules: Protocol) -> Scored:
-    """With no thresholds, each class gets its best, if it has enough boxes to choose from."""
+def assess(data: Dataset, ranked: list, objects: list, at: Any, rules: Protocol) -> Scored:
+    """`at` these thresholds, or else at each class's best, if it has enough boxes to choose."""
     best = count(data, objects, [CHOICES] * len(data.classes))
-    chosen = [x["threshold"] if x["boxes"] >= ENOUGH else THRESHOLD for x in best.values()]
-    detected = count(data, objects, [[x] for x in thresholds or chosen])
-    scores = score(data, ranked, rules) | {"best_f1": best, "detected": detected}
-    return Scored(data, ranked, [above(found, thresholds or chosen) for found in objects], scores)
-
-
-def thresholds_in(scores: dict[str, Any]) -> dict[str, float]:
-    return {name: counted["threshold"] for name, counted in scores["detected"].items()}
+    at = at or [x["threshold"] if x["boxes"] >= ENOUGH else THRESHOLD for x in best.values()]
+    counts = {"best_f1": best, "detected": count(data, objects, [[x] for x in at])}
+    reported = [above(found, at) for found in objects]
+    return Scored(data, ranked, reported, at, score(data, ranked, rules) | counts)
 
 
 def validate(model: Detector, subset: Dataset, s: Settings) -> float | None:
     """The model gets the thresholds that suit it now. None if it is ruined, or no photo decodes."""
     with suppress(InputError):
-        scores = score_model(model, subset, s, "checking").scores
-        model.tuning.thresholds = thresholds_in(scores)
+        *_, model.tuning.thresholds, scores = score_model(model, subset, s, "checking")
         return scores["coco_mAP"]
     return None
 
@@ -86,7 +75,7 @@ def conclude(model: Detector, val: Dataset, s: TrainSettings) -> None:
                 merits[step] = trials[step].scores["coco_mAP"] or 0
     best = max(merits, key=merits.__getitem__)  # the latest of equals
     kept = load(s.weights, files[best])
-    kept.tuning.thresholds = thresholds_in(trials[best].scores)
+    kept.tuning.thresholds = trials[best].thresholds
     save(kept, s.out)
 
     rivals = {f"step {step}": trials[step] for step in sorted(trials) if step != best}

@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +12,6 @@ from mpi.detector import Detector
 from mpi.errors import reading, refuse
 from mpi.files import checked
 from mpi.gdino.config import BASE, LARGE, TINY, Config
-from mpi.gdino.heads import Head
 from mpi.weights.sources import bert_vocabulary, find, is_local, read_weights
 
 LINES = Path(__file__).with_name("names.txt").read_text().splitlines()
@@ -22,24 +20,24 @@ NAMES = [line.split() for line in LINES if line and not line.startswith("#")]
 UNUSED = re.compile(r"(relative_position_index|position_ids|swin\.layernorm\.(weight|bias))$")
 
 
-class OriginalHead(Head):
-    def logits(self, x: Tensor, text: Tensor) -> Tensor:
-        return super().logits(x * x.shape[-1] ** 0.5, text)  # it does not divide by sqrt(D)
-
-
 def load_base(weights: str) -> Detector:
     state, about = read_weights(path := find(weights))
     refuse(about and "config" not in about, f"{path} is no detector: pass a tuned file as --tuned")
     misfits = ValueError, LookupError, ArithmeticError, AssertionError, RuntimeError
     with reading(path, "Grounding DINO weights", misfits), no_init_weights():
-        c = checked(Config, about["config"]) if about else released_config(state)
+        # A released model is T, B or L by the width of the norms in Swin's first stage.
+        widths = [x.numel() for k, x in state.items() if re.search(r"\.0\.blocks\.\d.*norm", k)]
+        c = max((TINY, BASE, LARGE), key=lambda c: widths.count(c.swin_width))
+        c = checked(Config, about["config"]) if about else c
+        # The original Grounding DINO has no class bias, and one box head for all decoder layers.
+        original = about.get("original") if about else not re.search("class_|cls_", str([*state]))
         refuse(max(*c.swin_depths, c.bert_layers, c.window) > 32, "it would take for ever to build")
         model = Detector(c, dict(about["vocabulary"]) if about else bert_vocabulary(path.parent))
         wanted = model.state_dict()
-        state = take_all(state, wanted) if about else convert(state, wanted, c)
+        state = take_all(state, wanted) if about else convert(state, wanted, c, original)
     model.load_state_dict(state, assign=True)
-    for head in [model.selection.head, *model.decoder.heads] if c.original else []:
-        head.__class__ = OriginalHead
+    for head in [model.selection.head, *model.decoder.heads] if original else []:
+        head.temperature = 1
     model.source = os.path.abspath(weights) if is_local(weights) else weights
     return model.requires_grad_(False).eval()
 
@@ -53,14 +51,7 @@ def released_name(name: str, hub: bool, c: Config) -> str:
     return name.replace(f"neck.convs.{len(c.strides) - 1}", "neck.extra_convs.0")
 
 
-def released_config(state: dict[str, Tensor]) -> Config:
-    """T, B or L, by the width of the norms in Swin's first stage. Originals have no class bias."""
-    widths = [x.numel() for name, x in state.items() if re.search(r"\.0\.blocks\.\d.*norm", name)]
-    c = max((TINY, BASE, LARGE), key=lambda c: widths.count(c.swin_width))
-    return replace(c, original=not any(re.search("class_embed|cls_branches", x) for x in state))
-
-
-def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> dict[str, Tensor]:
+def convert(state: dict, wanted: dict, c: Config, original: object) -> dict[str, Tensor]:
     """Fill every name in `wanted`, using every tensor in `state`."""
     hub = any(name.startswith("model.") for name in state)
     # The hub's files keep the decoder's heads under either of two prefixes.
@@ -75,10 +66,10 @@ def convert(state: dict[str, Tensor], wanted: dict[str, Tensor], c: Config) -> d
             rows = len(state.get(theirs, []))
             own = like[:0] if hub else take(state, theirs, like.new_empty(rows, c.width))
             ours[name] = torch.cat([own, ours["query_embed.weight"][rows:]])[: len(like)]
-        elif c.original and re.search(r"head(s\.\d)?\.bias", name):
+        elif original and re.search(r"head(s\.\d)?\.bias", name):
             ours[name] = torch.zeros_like(like)
-        elif c.original and theirs not in state and re.search(r"heads\.[1-5]", name):
-            ours[name] = ours[re.sub(r"\d", "0", name, count=1)].clone()  # one box head serves all
+        elif original and theirs not in state and re.search(r"heads\.[1-5]", name):
+            ours[name] = ours[re.sub(r"\d", "0", name, count=1)].clone()
         elif "{}" in theirs:
             parts = [theirs.format(part) for part in ("query", "key", "value")]
             ours[name] = torch.cat([take(state, part, like.chunk(3)[0]) for part in parts])

@@ -42,12 +42,9 @@ def upgrade(about: Header, folder: Path) -> Header:
     about = about if "tuning" in about else as_tuned_file(about, folder)
     tuning, tiling = about["tuning"], about["tuning"]["tiling"]
     tile = tiling["tile"] if isinstance(tiling["tile"], list) else [tiling["tile"]] * 2
-    tuning["tiling"] = {
-        "tile": tile,
-        "shown": [round(side * tiling["enlarge"]) for side in tile],
-        "overlap": tiling["overlap"],
-        "paper": tiling.get("paper") or tiling.get("protocol") == "SODA-D's protocol",
-    }
+    shown = [round(side * tiling["enlarge"]) for side in tile]
+    paper = tiling.get("paper") or tiling.get("protocol") == "SODA-D's protocol"
+    tuning["tiling"] = {"tile": tile, "shown": shown, "overlap": tiling["overlap"], "paper": paper}
     tuning["rank"] = tuning.get("rank") or 1
     return about | {"tuning": {"words": tuning["classes"]} | tuning}
 

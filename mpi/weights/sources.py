@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from torch import Tensor
 
 from mpi.errors import InputError, explain, reading
 from mpi.files import read_about, read_tensors
@@ -74,7 +73,7 @@ def download(repository: str, file: str, advice: str) -> Path:
         raise InputError(f"cannot get {source} ({cause}): {advice}") from error
 
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     if path.suffix == ".safetensors":
         return read_tensors(path), read_about(path)
     inert: list[Any] = [(Inert, name) for name in PICKLED]

@@ -64,7 +64,8 @@ def save(model: Detector, path: str | Path, moments: Any = (), **more: Any) -> N
         short, long = sorted(tuning.tiling.shown)
         config = replace(model.config, tile=short, long_side=long if long > short else 0)
         vocabulary = dict(sorted(model.tokenizer.get_vocab().items()))
-        about |= {"config": asdict(config), "vocabulary": vocabulary}
+        original = model.selection.head.temperature == 1
+        about |= {"config": asdict(config), "vocabulary": vocabulary, "original": original}
     if not is_remote(tuning.base) and is_local(tuning.base):
         same = find(tuning.base).resolve() == path.resolve()
         refuse(same, f"{path} holds this model's base weights: save to another place")

@@ -1,16 +1,14 @@
 """A reader can skip this file: `fast_sample` equals `sample` in deformable.py.
 
 A bilinear sample is a weighted sum of four cells, so a head's output is a weighted sum of rows of
-a table: what F.embedding_bag computes, without ever storing the samples.
+a table: what embedding_bag computes, without ever storing the samples.
 """
 
-from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from mpi.gdino.grid import Grid
 
@@ -27,8 +25,8 @@ class Canvas:
     def __init__(self, grid: Grid, B: int, heads: int, points: int) -> None:
         pitch, heights = grid.shapes[0][1] + 2 * BORDER, grid.sizes[:, 1] + 2 * BORDER
         self.cells = pitch * sum(h + 2 * BORDER for h, _ in grid.shapes)
-        self.heads, self.right, self.down = heads, heads, pitch * heads
-        self.corners = (0, self.right, self.down, self.down + self.right)
+        self.heads, self.bag = heads, len(grid.shapes) * points  # the samples in one bag
+        self.corners = (0, heads, pitch * heads, (pitch + 1) * heads)  # in rows from the top left
 
         first = (heights.cumsum(0) - heights + BORDER) * pitch + BORDER  # each level's cell (0, 0)
         self.places = first[grid.level] + grid.cells[:, 1] * pitch + grid.cells[:, 0]  # (S,)
@@ -52,7 +50,7 @@ class Canvas:
         cell = xy.clamp_(min=-BORDER).clamp_(max=self.size).floor()
         x, y = cell.int().unbind(2)
         fx, fy = xy.sub_(cell).unbind(2)
-        rows = self.origin.add(x, alpha=self.right).add_(y, alpha=self.down)
+        rows = self.origin.add(x, alpha=self.corners[1]).add_(y, alpha=self.corners[2])
         return rows.clamp_(min=0), fx, fy  # a NaN should reach the loss, not leave the table
 
 
@@ -64,7 +62,7 @@ def fast_sample(
     return BilinearBag.apply(Canvas(grid, B, heads, points), value, reference, offsets, weights)
 
 
-def runs(reference: Tensor, offsets: Tensor, weights: Tensor, *more: Tensor) -> Iterator[tuple]:
+def runs(reference: Tensor, offsets: Tensor, weights: Tensor, *more: Tensor) -> Any:
     """The same queries of each."""
     queries = max(1, (CPU_SAMPLES if weights.is_cpu else GPU_SAMPLES) // weights[:, 0].numel())
     others = (x.split(queries, 1) for x in (offsets, weights, *more))
@@ -80,11 +78,10 @@ class BilinearBag(torch.autograd.Function):
         ctx.save_for_backward(value, *samples)
         for reference, offsets, weights in runs(*samples):
             rows, fx, fy = canvas.locate(reference, offsets)
-            n = weights.shape[3] * weights.shape[4]  # samples in a bag
-            starts = torch.arange(0, rows.numel(), n, device=rows.device).int()
+            starts = torch.arange(0, rows.numel(), canvas.bag, device=rows.device).int()
             corners = zip(canvas.corners, shares(weights.flatten(2), fx, fy), strict=True)
             bags = (bag(cells[corner:], rows, starts, share) for corner, share in corners)
-            outputs.append(reduce(Tensor.add_, bags).view(*rows.shape[:2], -1))
+            outputs.append(sum(bags, torch.tensor(0)).view(*rows.shape[:2], -1))
         return torch.cat(outputs, dim=1)
 
     @staticmethod
@@ -95,17 +92,14 @@ class BilinearBag(torch.autograd.Function):
         for reference, offsets, weights, grad in runs(*samples, grad_output):
             rows, fx, fy = canvas.locate(reference, offsets)
             grad, rows = grad.contiguous().view(-1, cells.shape[1]), rows.flatten()
-            outputs, n = torch.arange(len(grad), device=rows.device).int(), len(rows) // len(grad)
+            outputs, n = torch.arange(len(grad), device=rows.device).int(), canvas.bag
             output = outputs[:, None].expand(-1, n).flatten()  # that each sample went to
 
             # The gradient's dot product with each corner's row: a is top left, d bottom right.
             # This is private, but the public way to it would compute every bag again.
             dot = torch.ops.aten._embedding_bag_per_sample_weights_backward
-            a, b, c, d = (
-                dot(grad, cells[corner:], rows, outputs * n, output, 0).view_as(weights)
-                for corner in canvas.corners
-            )
-            fx, fy = fx.view_as(weights), fy.view_as(weights)
+            dots = [dot(grad, cells[i:], rows, outputs * n, output, 0) for i in canvas.corners]
+            a, b, c, d, fx, fy = (x.view_as(weights) for x in (*dots, fx, fy))
             upper, lower = a.lerp(b, fx), c.lerp(d, fx)
             grad_weights.append(upper.lerp(lower, fy))
             slopes = (b - a).lerp(d - c, fy), lower - upper
@@ -122,15 +116,11 @@ class BilinearBag(torch.autograd.Function):
         return None, grad_value, None, torch.cat(grad_offsets, 1), torch.cat(grad_weights, 1)
 
 
-def bag(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-    """The sum of weights * table[rows], from each start to the next."""
-    rows, weights = rows.flatten(), weights.flatten()
-    return F.embedding_bag(rows, table, starts, mode="sum", per_sample_weights=weights)
+def bag(table: Tensor, rows: Tensor, starts: Tensor, w: Tensor) -> Tensor:
+    """The sum of w * table[rows], from each start to the next."""
+    return embedding_bag(rows.view(-1), table, starts, mode="sum", per_sample_weights=w.flatten())
 
 
-def shares(weights: Tensor, fx: Tensor, fy: Tensor) -> tuple[Tensor, ...]:
+def shares(weights: Tensor, fx: Tensor, fy: Tensor) -> list[Tensor]:
     """Split each weight between four corners, for a sample (fx, fy) past the top left one."""
-    lower = weights * fy
-    upper = weights - lower
-    upper_right, lower_right = upper * fx, lower * fx
-    return upper.sub_(upper_right), upper_right, lower.sub_(lower_right), lower_right
+    return [row * x for row in (weights * (1 - fy), weights * fy) for x in (1 - fx, fx)]
