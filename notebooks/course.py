@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from mpi.data.images import normalise, read_image
 from mpi.data.scenes import HEIGHT, SMALL, SPRITES, write_scenes
 from mpi.data.splits import read_split
 from mpi.detector import Detector
-from mpi.gdino.heads import Detections
 from mpi.gdino.grid import Grid
+from mpi.gdino.heads import Detections
 from mpi.gdino.layers import Insertions
 from mpi.run.scoring import score_model
 from mpi.settings import Settings
@@ -28,6 +29,11 @@ GRID = Grid((SIZE, SIZE), STRIDES, torch.device("cpu"))
 SEEDS = range(3)
 HERE, SCRATCH = Path(__file__).parent, tempfile.TemporaryDirectory()
 RESULTS = HERE / "experiments/results"
+REGIONS = {  # whether a box with this centre, in pixels, is labelled
+    "anywhere": lambda x, y: x >= 0,
+    "rows": lambda x, y: y % 64 < 32,
+    "column": lambda x, y: abs(x - SIZE / 2) < 24,
+}
 
 
 @cache
@@ -36,6 +42,13 @@ def streets(count: int = 64, sides: tuple[int, int] = SMALL, split: str = "cours
     folder = write_scenes(Path(SCRATCH.name, f"{count} {sides}"), {split: count}, sides, SIZE)
     file = folder / f"{split}.json"
     return read_split(file, "val", Settings(annotations=file, images=[folder / "images"]))
+
+
+def labelled(data: Dataset, region: str) -> Dataset:
+    """The same scenes, in which the objects outside the region are background."""
+    centres = ((photo.boxes[:, :2] + photo.boxes[:, 2:]).T / 2 for photo in data.photos)
+    pairs = zip(data.photos, centres, strict=True)
+    return replace(data, photos=[replace(x, table=x.table[REGIONS[region](*c)]) for x, c in pairs])
 
 
 def pixels_of(data: Dataset) -> Tensor:

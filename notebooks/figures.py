@@ -12,8 +12,8 @@ from torchvision.ops import box_convert, nms
 
 from mpi.data.dataset import Photo
 from mpi.data.images import read_image
-from mpi.gdino.heads import Detections
 from mpi.gdino.grid import Grid
+from mpi.gdino.heads import Detections
 
 plt.rcParams.update({"figure.constrained_layout.use": True, "image.interpolation": "nearest"})
 

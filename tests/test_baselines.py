@@ -44,7 +44,7 @@ TABLE_I |= {"mpi": 0.5, "full": 172.97}
 HEADS = r"selection\.head\.|decoder\.heads\.|label_embed\."
 TRAINS = {
     "mpi": r"mhp\.",
-    "mpi-grid": r"mhp\.(heads|mixer)",
+    "mpi-grid": r"mhp\.",
     "bias": r"mhp\.vectors\.",
     "coop": rf"bert\.context|{HEADS}",
     "coop-dec": rf"bert\.context|{HEADS}|decoder\.",

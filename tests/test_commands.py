@@ -90,7 +90,8 @@ def test_the_table_counts_what_detect_returns(tmp_path):
     evaluate("--images", *[x.path for x in photos], tuned=run, pictures=0, out=tmp_path / "json")
     assert len(read_json(tmp_path / "json/detections.json")) == sum(len(x.scores) for x in found)
     assert not list(tmp_path.glob("json/*.png"))
-    assert mpi.detect(model, photos[0].path, threshold=0.1).scores.min() < found[0].scores.min()
+    given = mpi.detect(model, photos[0].path, threshold=0.5).scores
+    assert given.min() >= 0.5 > found[0].scores.min()
 
 
 def test_eval_repeats_a_runs_scores(run, scenes, tmp_path):

@@ -149,7 +149,7 @@ def test_imports_run_one_way():
 def test_the_data_imports_no_model():
     names = {name for file in (ROOT / "mpi/data").glob("*.py") for name in imports_of(file)}
     others = {name for name in names if re.match(r"mpi\.(?!data|errors|devices|settings)", name)}
-    assert others == {"mpi.loss.Target"}
+    assert others == {"mpi.loss.matching.Target"}
 
 
 def test_one_file_knows_of_torchrun_and_imports_stand_at_the_top():

@@ -114,20 +114,18 @@ def resized(source, folder, factor):
     return folder
 
 
-def test_a_smaller_photo_scores_as_if_enlarged_by_hand(run, scenes, tmp_path):
-    large = resized(scenes, tmp_path / "large", 4)
-    flags = {"annotations": large / "val.json", "val_annotations": large / "val.json"}
-    train_only(**flags, images=large, tuned=run, enlarge=0.5, max_steps=1, out=tmp_path / "run")
-    half = resized(large, tmp_path / "half", 0.5)
+def test_a_smaller_photo_scores_as_if_enlarged_by_hand(run, tmp_path):
+    scenes = write_scenes(tmp_path / "scenes", {"val": 12}, (12, 28))
+    half = resized(scenes, tmp_path / "half", 0.5)
 
     def score(data, **flags):
         out = tmp_path / f"{data.name}-{flags.get('enlarge')}"
-        evaluate(data=data, tuned=tmp_path / "run", out=out, **flags)
+        evaluate(data=data, tuned=run, out=out, **flags)
         return read_json(out / "metrics.json")["coco_mAP"]
 
-    by_hand = score(resized(half, tmp_path / "by-hand", 2))
-    assert by_hand > 30 and score(half) == pytest.approx(by_hand, abs=3)
-    assert score(half, enlarge=1) == score(half) > score(half, enlarge=0.5) + 10
+    by_hand, by_default = score(resized(half, tmp_path / "by-hand", 2)), score(half)
+    assert by_default == pytest.approx(by_hand, abs=3)
+    assert min(score(half, enlarge=4), by_default) > score(half, enlarge=1) + 10
 
 
 def test_only_the_inputs_shape_is_fixed(run, scenes, tmp_path):

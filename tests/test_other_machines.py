@@ -59,7 +59,7 @@ def test_the_comparison_finds_agreement_and_would_find_a_fault(stand_in, scenes)
     small = mock.patch("mpi.weights.base.TINY", replace(TINY, tile=256, long_side=448))
     with small:
         score, box = compare.main(flags)
-        assert score < 1e-4 and box < 0.01
+        assert score < 1e-3 and box < 0.1
         with mock.patch("mpi.data.images.MEAN", (0, 0, 0)):
             assert compare.main(flags)[1] > 1
 

@@ -88,7 +88,7 @@ def test_frozen_weights_stay_and_shared_work_is_not_done_per_tile(scenes, tmp_pa
     after = saved.call_args.args[0].state_dict()
     assert all(torch.equal(x, after[name]) for name, x in nano.state_dict().items())
     assert mhp.call_count == 4 * 2  # before and after a step's tiles
-    assert bert.call_count == 4
+    assert bert.call_count == 4 + 2  # and twice before step 1, for the plan and the introduction
 
 
 def test_heads_and_points_set_what_is_trained(scenes, tmp_path):

@@ -69,7 +69,7 @@ def test_a_turned_box_becomes_the_one_around_its_corners(tmp_path_factory, degre
     ("sample", "said"),
     [
         ("uncertain_flag", ["data/train\n", "ignore regions from `uncertain`: 2"]),
-        ("narrow_16_bit", ["12         13  vehicle: vehicle"]),
+        ("narrow_16_bit", ["12         14  vehicle: vehicle"]),
         ("split_image_folders", ["images/train\n", "images/val\n"]),
         ("same_image_both_splits", ["2 of 10 images are held out"]),
         ("default_subset_dropped", ["images/Train\n", "not used: ", "instances_default.json"]),

@@ -3,10 +3,10 @@
 A tuned file keeps two marks of each photo that it was trained on: one of its name, which outlasts
 resizing and augmenting, and one of its bytes, which outlasts renaming."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,7 @@ def give_marks(photos: list[Photo]) -> None:
         size = photo.path.stat().st_size  # to read it all would take minutes for a large data set
         middle = np.fromfile(photo.path, np.uint8, SAMPLE, offset=max(0, size - SAMPLE) // 2)
         facts = ascii(name).encode(), b"%d %b" % (size, middle.tobytes())
-        photo.marks = tuple(hashlib.sha256(fact).hexdigest()[:12] for fact in facts)
+        photo.marks = tuple(f"{i}{sha256(x).hexdigest()[:12]}" for i, x in enumerate(facts))
 
 
 def divide(data: Dataset, trained: Iterable[str], seed: int | None = None) -> np.ndarray:
@@ -120,7 +120,7 @@ def divide(data: Dataset, trained: Iterable[str], seed: int | None = None) -> np
         new = ~np.isin(source, source[known[:, 1]])
     if seed is None:
         return new
-    lots = np.random.default_rng(seed).permutation(len(marks))[source]
+    lots = np.random.default_rng(seed).permutation(len(pairs))[source]  # numbered by name
     drawn = np.append(np.sort(lots[new]), np.inf)[: min(len(lots) // 5, MOST_HELD_OUT) + 1]
     return new & ((lots < drawn[-1]) | (lots == drawn[0]))
 

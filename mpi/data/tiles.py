@@ -102,9 +102,10 @@ class Tiling:
         x, y, width, height, (across, down) = window[:5]
         w, h = min(width, image.width - x), min(height, image.height - y)
         size = max(1, round(w * across / width)), max(1, round(h * down / height))
-        part = image
-        if (w, h) != image.size:  # Pillow's own crop refuses a large part
-            (part := Image.new("RGB", (w, h))).paste(image, (-x, -y))
+        part = Image.new("RGB", (w, h))
+        part.paste(image, (-x, -y))  # Pillow's own crop refuses a large part
+        if (zoom := min(self.photo / max(image.size), 8)) > 1:  # as one would enlarge it by hand
+            part = part.resize((round(w * zoom), round(h * zoom)), Image.Resampling.BICUBIC)
         tile = Image.new("RGB", window.shown, self.protocol.blank)
         tile.paste(part.resize(size, Image.Resampling.BILINEAR))
         return np.asarray(tile)
