@@ -76,9 +76,11 @@ def stored(name: str) -> Any:
     return json.loads((RESULTS / f"{name}.json").read_text())
 
 
-def check(is_right: Callable[[], Any], hint: str) -> None:
+def check(is_right: Callable[[], Any], hint: str = "") -> None:
     """Say whether an exercise is solved, without stopping the notebook."""
     try:
         print("Correct." if is_right() else f"Not yet. {hint}")
+    except AssertionError as error:
+        print(f"Not yet: {error}. {hint}")
     except Exception as error:
         print(f"Not yet: {error!r}. {hint}")

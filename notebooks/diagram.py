@@ -57,11 +57,10 @@ def draw_model(axes: Axes, lit: Collection[str] = POINTS) -> None:
     axes.set_axis_off()
 
 
-def draw_chain(axes: Axes, y: float, steps: str, lit: str = "") -> None:
-    """Boxes from left to right, from "a > b > c". One that starts with * is trained, and green.
-    So is the one named `lit`."""
+def draw_chain(axes: Axes, y: float, steps: str) -> None:
+    """Boxes from left to right, from "a > b > c". One that starts with * is trained, and green."""
     for x, step in enumerate(steps.split(" > ")):
-        name, on = step.lstrip("*"), step.startswith("*") or step == lit
+        name, on = step.lstrip("*"), step.startswith("*")
         paper = {"boxstyle": "round", "fc": GREEN if on else GREY, "ec": "0.45"}
         ink = "white" if on else "black"
         axes.text(x, y, name, ha="center", va="center", size=9, color=ink, bbox=paper, zorder=3)
@@ -70,28 +69,6 @@ def draw_chain(axes: Axes, y: float, steps: str, lit: str = "") -> None:
             axes.plot(x - 0.5, y, ">", color="0.45", ms=4)
     axes.set(xlim=(-0.5, 5.5), ylim=(-0.5, 1.5))
     axes.set_axis_off()
-
-
-def draw_inside(axes: Axes, point: str) -> None:
-    """The layer that holds this point, which is lit."""
-    plus = f"+ p ({POINTS.index(point) + 1})"
-    text, image = (plus, "+ p") if point.endswith(("bert", "text")) else ("+ p", plus)
-    if point.startswith("decoder"):
-        steps = "queries > read each other > read the text > read the image > FFN > scores, boxes"
-        draw_chain(axes, 0, steps)
-        for x, label in [(2, f"text {text}"), (3, f"image {image}")]:
-            paper = {"boxstyle": "round", "fc": GREEN if plus in label else GREY, "ec": "0.45"}
-            style = {"ha": "center", "size": 9, "color": "white" if plus in label else "black"}
-            arrow = {"arrowstyle": "->", "color": "0.45"}
-            axes.annotate(label, (x, 0.25), (x, 1), bbox=paper, arrowprops=arrow, **style)
-    elif point.startswith("enhancer"):
-        draw_chain(axes, 1, f"text > fusion > self-attention > {text} > FFN > text", plus)
-        draw_chain(axes, 0, f"image > fusion > deformable attention > {image} > FFN > image", plus)
-        axes.plot([1, 1], [0, 1], color="0.45", linewidth=3)
-    else:
-        draw_chain(axes, 1, f"words > BERT > linear layer > {text} > first fusion", plus)
-        draw_chain(axes, 0, f"pixels > Swin > neck > {image} > first fusion", plus)
-        axes.plot([4, 4], [0, 1], color="0.45", linewidth=3)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,10 @@ def draw_found(axes: Axes, photo: Photo, found: Detections, title: str) -> None:
     found = found.take(found.scores >= 0.3)
     found = found.take(nms(found.boxes, found.scores, 0.7))  # one class for each object
     draw_scene(axes, photo, f"{title}: {len(found.scores)} boxes for {len(photo.boxes)} objects")
+    draw_named(axes, found)
+
+
+def draw_named(axes: Axes, found: Detections) -> None:
     draw_boxes(axes, found.boxes)
     places = []
     for (x, y, *_), label in zip(found.boxes.tolist(), found.labels, strict=True):

@@ -17,8 +17,9 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
+from timeit import repeat
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -29,12 +30,14 @@ import transformers
 from helpers import CLASSES, log_of, train_only, write_coco, write_stand_in
 from peer import Peer
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 import mpi
 from mpi import devices
 from mpi.data.images import normalise
 from mpi.detector import Detector
 from mpi.gdino.deformable import sample
+from mpi.gdino.fast import kernels
 from mpi.gdino.fast.sampling import fast_sample
 from mpi.gdino.grid import Grid
 
@@ -110,6 +113,7 @@ def measure(side, task, folder, args):
     """The median seconds after a warm-up, and the peak gigabytes of the process or of its GPU."""
     transformers.logging.disable_progress_bar()
     seconds, gpu = [], torch.cuda.is_available()
+    kernels.AMD &= not args.plain_products
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         if task == "training":
             seconds = training_seconds(side, folder, args)
@@ -123,6 +127,28 @@ def measure(side, task, folder, args):
         seconds.append(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated() / 1e9 if gpu else peak_gigabytes()
     return statistics.median(seconds[1:]), peak
+
+
+def rates():
+    """GFLOP/s on one large product: as a linear layer, and as a convolution."""
+    layer, x, best = torch.nn.Linear(2048, 2048).requires_grad_(False), torch.randn(2048, 2048), []
+    for route in (nullcontext(), kernels.AsConvolutions()):
+        with route:
+            best.append(2 * 2048**3 / min(repeat(lambda: layer(x), number=1, repeat=20)) / 1e9)
+    return best
+
+
+def gigaflops(task, folder, args):
+    """In our matrix products, for one image or one training step."""
+    before, kernels.AMD = 0, False
+    with FlopCounterMode(display=False) as counter, redirect_stdout(io.StringIO()):
+        if task == "training":
+            args.repeats = 0
+            training_seconds("counted", folder, args)
+        else:
+            work, before = prepare("ours", task, folder, args), counter.get_total_flops()
+            work()
+    return (counter.get_total_flops() - before) / 1e9
 
 
 def peak_gigabytes():
@@ -154,6 +180,7 @@ def flags(argv=None):
     add("--micro-batch", type=int, choices=[1, 2, 4], default=1)
     tasks = ["inference", "training", "sampling"]
     add("--tasks", nargs="+", choices=tasks, default=tasks[:2])
+    add("--plain-products", action="store_true", help="leave our linear layers to MKL too")
     add("--repeats", type=int, default=3)
     return parser.parse_args(argv)
 
@@ -162,10 +189,13 @@ if __name__ == "__main__":
     args = flags()
     print(f"{hardware()}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"Swin-{args.swin.upper()}, {args.size}, {args.classes} classes, {args.precision}\n")
-    print("| | peer, s | ours, s | speed-up | peer, GB | ours, GB | memory |\n" + "|---" * 7 + "|")
+    print("GFLOP/s by the two routes: {:.0f} and {:.0f}\n".format(*(rate := rates())))
+    print("| | peer, s | ours, s | speed-up | peer, GB | ours, GB | memory | share of the rate |")
+    print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as temporary:
         folder = alone(write_stand_in, Path(temporary), args.swin, "hub")
         for task in args.tasks:
             (s0, gb0), (s1, gb1) = (alone(measure, x, task, folder, args) for x in ("peer", "ours"))
-            cells = [f"{x:.3g}" for x in (s0, s1, s0 / s1, gb0, gb1, gb1 / gb0)]
+            share = alone(gigaflops, task, folder, args) / s1 / max(rate)
+            cells = [f"{x:.3g}" for x in (s0, s1, s0 / s1, gb0, gb1, gb1 / gb0, share)]
             print(f"| {task} | {' | '.join(cells)} |", flush=True)

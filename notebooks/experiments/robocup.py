@@ -16,8 +16,8 @@ from mpi.files import write_json
 from notebooks.experiments import tables
 
 SMALL = 1024  # px², as in the paper's mAP
-EVERY = 6  # validation photo is scored, because one takes 286 tiles
-ROWS = [tables.ZERO_SHOT, tables.ENLARGED, "mpi", "bias", "lora", "hashed-lora", "full"]
+EVERY = 6  # validation photo is scored, because one takes hundreds of tiles
+ROWS = [tables.ZERO_SHOT, tables.ENLARGED, "mpi", "mpi-grid", "bias", "lora", "hashed-lora", "full"]
 
 
 def write_half(source: Path, folder: Path, small: bool) -> Path:
