@@ -189,13 +189,15 @@ if __name__ == "__main__":
     args = flags()
     print(f"{hardware()}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"Swin-{args.swin.upper()}, {args.size}, {args.classes} classes, {args.precision}\n")
-    print("GFLOP/s by the two routes: {:.0f} and {:.0f}\n".format(*(rate := rates())))
-    print("| | peer, s | ours, s | speed-up | peer, GB | ours, GB | memory | share of the rate |")
-    print("|---" * 8 + "|")
+    titles = ["peer, s", "ours, s", "speed-up", "peer, GB", "ours, GB", "memory"]
+    if rate := not torch.cuda.is_available() and rates():
+        print("GFLOP/s by the two routes: {:.0f} and {:.0f}\n".format(*rate))
+        titles.append("share of the rate")
+    print(f"| | {' | '.join(titles)} |\n" + "|---" * (1 + len(titles)) + "|")
     with tempfile.TemporaryDirectory() as temporary:
         folder = alone(write_stand_in, Path(temporary), args.swin, "hub")
         for task in args.tasks:
             (s0, gb0), (s1, gb1) = (alone(measure, x, task, folder, args) for x in ("peer", "ours"))
-            share = alone(gigaflops, task, folder, args) / s1 / max(rate)
-            cells = [f"{x:.3g}" for x in (s0, s1, s0 / s1, gb0, gb1, gb1 / gb0, share)]
+            share = [alone(gigaflops, task, folder, args) / s1 / max(rate)] if rate else []
+            cells = [f"{x:.3g}" for x in (s0, s1, s0 / s1, gb0, gb1, gb1 / gb0, *share)]
             print(f"| {task} | {' | '.join(cells)} |", flush=True)

@@ -82,7 +82,8 @@ def measure(side, folder, photos):
         with devices.autocast(device, None):
             detect(photo)
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:]), peak_gigabytes()
+    peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else peak_gigabytes()
+    return statistics.median(seconds[1:]), peak
 
 
 def write_photo(folder, size):
@@ -101,6 +102,7 @@ if __name__ == "__main__":
         for text in parser.parse_args().sizes:
             size = tuple(map(int, text.split("x")))
             repeats = 3 if len(TILING.windows(*size)) == 1 else 1
+            repeats *= 5 if torch.cuda.is_available() else 1
             photos = [write_photo(folder, (320, 240)), *[write_photo(folder, size)] * repeats]
             (s0, gb0), (s1, gb1) = (alone(measure, x, folder, photos) for x in ("peer", "ours"))
             cells = [f"{x:.3g}" for x in (s0, s1, s0 / s1, gb0, gb1)]
