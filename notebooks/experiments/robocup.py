@@ -39,11 +39,11 @@ if __name__ == "__main__":
     large, small = (write_half(source, work / size, size == "small") for size in ("large", "small"))
     train.main(
         f"--data {large} --weights nano --method full --lr 1e-3 --batch-size 8 --tile 128 "
-        f"--crowds ignore --max-steps 5000 --out {work}/base --resume".split(),
+        f"--crowds ignore --max-steps 5000 --precision fp32 --out {work}/base --resume".split(),
         scoring=False,
     )
     tables.TABLES["I"] = {row: tables.TABLES["I"].get(row) for row in ROWS}
     tables.main(
         f"I --data {small} --split val --out {work} --seeds 3 "
-        f"--weights {work}/base --batch-size 8 --max-steps 300 --crowds ignore".split()
+        f"--weights {work}/base --batch-size 8 --max-steps 300 --crowds ignore --precision fp32".split()
     )

@@ -15,5 +15,6 @@ if __name__ == "__main__":
     large = write_scenes(Path("runs/scenes/large"), {"large": 30}, LARGE, width=128)
     tables.main(
         f"I II III --data {small} --also {large}/large.json --out runs/scenes --seeds 3 "
-        "--weights nano --batch-size 8 --max-steps 150 --add mpi-grid bias lora hashed-lora".split()
+        "--weights nano --batch-size 8 --max-steps 150 --precision fp32 "
+        "--add mpi-grid bias lora hashed-lora".split()
     )
