@@ -79,7 +79,7 @@ def called(name: str, p: dict[str, Tensor]) -> tuple[Any, Any]:
 def detections(out: Output) -> list[Detections]:
     """In each scene, the queries that score over 0.5, each with its best class."""
     scores, labels = class_scores(out.logits[-1], PROMPT.class_tokens).detach().max(2)
-    every = map(Detections, corners(out.boxes[-1]), scores, labels)
+    every = map(Detections, corners(out.boxes[-1]), scores, labels, strict=True)
     return [found.take(found.scores > 0.5) for found in every]
 
 

@@ -110,7 +110,9 @@ def test_a_path_an_image_and_an_array_agree(nano, scenes):
         mpi.detect(nano, x, CLASSES)
         for x in (path, str(path), Image.open(path), np.asarray(Image.open(path)))
     )
-    assert len(first.scores) and all(all(map(torch.equal, first, other)) for other in others)
+    assert len(first.scores) and all(
+        all(map(torch.equal, first, other, strict=True)) for other in others
+    )
 
 
 @pytest.mark.parametrize("asked", [CLASSES[::-1], CLASSES[6:2:-1]])

@@ -108,7 +108,9 @@ def test_training(stand_in, name):
     model.bert.requires_grad_(False)
     counts = g["gt_counts"].tolist()
     boxes = box_convert(g["gt_boxes"], "xyxy", "cxcywh") / g["image_sizes"][0].flip(0).repeat(2)
-    targets = list(map(Target, g["gt_labels"].long().split(counts), boxes.split(counts)))
+    targets = list(
+        map(Target, g["gt_labels"].long().split(counts), boxes.split(counts), strict=True)
+    )
 
     uniform = [g["draw_label_uniform"], g["draw_box_uniform"]]
     whole = [g["draw_label_replacement"].long(), (g["draw_box_sign"] > 0).long()]

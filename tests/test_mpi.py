@@ -4,9 +4,7 @@ import math
 
 import pytest
 import torch
-import transformers
 from helpers import CLASSES, ROOT, close, relative_error, selecting, wake
-from packaging.version import Version
 from peer import Peer
 from reference.synthetic_weights import make_batch
 
@@ -64,7 +62,7 @@ def test_step_0_is_zero_shot(nano):
     pixels, prompt = torch.randn(2, 3, 96, 128), nano.prompt(CLASSES)
     before = nano(pixels, prompt)
     nano.mhp = mpi.MHPEncoder(width=64)
-    assert all(map(torch.equal, before, nano(pixels, prompt)))
+    assert all(map(torch.equal, before, nano(pixels, prompt), strict=True))
 
 
 @pytest.mark.parametrize("point", mpi.POINTS)
@@ -96,10 +94,6 @@ def released_tiny():
         pytest.skip(str(error))
 
 
-@pytest.mark.skipif(
-    Version(transformers.__version__) < Version("5.27"),
-    reason="older ports share the decoder's heads and mask the text differently",
-)
 @pytest.mark.parametrize("weights", ["stand-in", "released"])
 def test_outputs_and_gradients_equal_transformers_with_hooks(stand_in, weights):
     folder = stand_in("t", "hub") if weights == "stand-in" else released_tiny()
@@ -124,4 +118,4 @@ def test_outputs_and_gradients_equal_transformers_with_hooks(stand_in, weights):
         )
         for out in (ours, theirs)
     ]
-    assert max(map(relative_error, *gradients)) < 2e-3
+    assert max(map(relative_error, *gradients, strict=True)) < 2e-3

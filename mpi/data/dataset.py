@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 import numpy as np
@@ -52,10 +52,10 @@ class Dataset:
     def classes(self) -> list[str]:
         return list(self.wording)
 
-    def take(self, places: Any) -> "Dataset":
+    def take(self, places: Any) -> Self:
         return replace(self, photos=[self.photos[i] for i in sorted(places)])
 
-    def subset(self, count: int, seed: int = 0) -> "Dataset":
+    def subset(self, count: int, seed: int = 0) -> Self:
         return self.take(Random(seed).sample(range(len(self.photos)), min(count, len(self.photos))))
 
     def marks(self) -> set[str]:

@@ -10,7 +10,7 @@ that is a square, they have seen no other shape.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -62,7 +62,7 @@ class Tiling:
         refuse(not fits, f"--tile times --enlarge must be from {MIN_SIDE} to {MAX_SIDE} px")
         refuse(not MIN_TILE <= side <= MAX_TILE, f"tiles would be {side} px: change --enlarge")
 
-    def zoomed(self, factor: float) -> "Tiling":
+    def zoomed(self, factor: float) -> Self:
         """The same input, showing each object this many times as large."""
         w, h, overlap = (round(x / factor) for x in (*self.tile, self.overlap))
         return replace(self, tile=(w, h), overlap=min(overlap, min(w, h) - 1), photo=0)

@@ -1,7 +1,7 @@
 """From features to token logits and boxes, and from those to queries and to scored boxes."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -60,8 +60,8 @@ class Detections(NamedTuple):
     scores: Tensor  # (N,)
     labels: Tensor  # (N,): indices into the classes asked for
 
-    def take(self, which: Tensor) -> "Detections":
-        return Detections(*(x[which] for x in self))
+    def take(self, which: Tensor) -> Self:
+        return self._make(x[which] for x in self)
 
 
 def class_scores(logits: Tensor, class_tokens: Tensor) -> Tensor:

@@ -90,8 +90,8 @@ def write_report(s: Settings, runs: dict[str, Scored], more: dict[str, Any], tun
     if not s.detections:
         ids = [photo.id for photo in data.photos], [data.ids.get(x, x) for x in data.classes]
         write_results(s.out / "detections.json", ranked, *ids)
-        counts = [len(missed) + false for missed, false in map(errors, data.photos, reported)]
-        for number, i in enumerate(np.argsort(np.negative(counts), kind="stable")[:3], 1):
+        wrong = [errors(*pair) for pair in zip(data.photos, reported, strict=True)]
+        for number, i in enumerate(np.argsort([-len(x) - n for x, n in wrong], stable=True)[:3], 1):
             photo, path = data.photos[i], s.out / f"detections-{number}.png"
             panels = {title: runs[title].reported[i] for title in (first, last)}
             draw_detections(read_image(photo.path), panels, data.classes, path, photo)

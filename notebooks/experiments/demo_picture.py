@@ -26,9 +26,8 @@ if __name__ == "__main__":
     }
     paths = [photo.path for photo in data.photos]
     found = [mpi.detect(model, paths, data.classes) for model in models.values()]
-    counts = torch.tensor(
-        [[len(missed) + false for missed, false in map(errors, data.photos, x)] for x in found]
-    ).float()  # (models, scenes)
+    wrong = [map(errors, data.photos, own, strict=True) for own in found]
+    counts = torch.tensor([[len(missed) + false for missed, false in own] for own in wrong]).float()
     typical = int((counts - counts.mean(1, keepdim=True)).abs().sum(0).argmin())
     print("errors in the mean scene:", counts.mean(1), "and in this one:", counts[:, typical])
 

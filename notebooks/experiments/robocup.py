@@ -44,6 +44,6 @@ if __name__ == "__main__":
     )
     tables.TABLES["I"] = {row: tables.TABLES["I"].get(row) for row in ROWS}
     tables.main(
-        f"I --data {small} --split val --out {work} --seeds 3 "
-        f"--weights {work}/base --batch-size 8 --max-steps 300 --crowds ignore --precision fp32".split()
+        f"I --data {small} --split val --out {work} --seeds 3 --precision fp32 "
+        f"--weights {work}/base --batch-size 8 --max-steps 300 --crowds ignore".split()
     )
