@@ -80,7 +80,7 @@ def detect_at_random(photo, tiling):
         boxes = torch.rand(100, 4) * torch.tensor([1, 1, 0.04, 0.04]) + 0.005
         boxes[: len(true)] = box_convert(true, "xyxy", "cxcywh")
         tiles.append([boxes + 0.001 * torch.randn(100, 4), 0.2 * torch.rand(100, 9)])
-    return Seen(0, SIZE, tiling, tiling.windows(*SIZE), tiles).pairs()
+    return Seen(0, SIZE, tiling, tiling.windows(*SIZE), tiles)
 
 
 if __name__ == "__main__":
@@ -103,12 +103,15 @@ if __name__ == "__main__":
             rate = tiles_per_second(labelled(folder / "val.json"), tiling, workers)
             print(f"{workers} workers cut {rate:.1f} tiles a second")
 
-        data, start = read_coco(folder / "val.json"), time.perf_counter()
-        found = [detect_at_random(photo, tiling) for photo in data.photos]
+        data, found, merging = read_coco(folder / "val.json"), [], 0
+        for photo in data.photos:
+            seen, start = detect_at_random(photo, tiling), time.perf_counter()
+            found.append(seen.pairs())
+            merging += time.perf_counter() - start
         merged = time.perf_counter()
         score(data, found, tiling.protocol)
         scored = time.perf_counter()
         write_results(folder / "found.json", found, range(len(found)), list(data.ids.values()))
         print(f"{sum(len(d.scores) for d in found):,} boxes in {peak_gigabytes():.1f} GB:", end=" ")
-        print(f"merged in {merged - start:.0f} s, scored in {scored - merged:.0f} s,", end=" ")
+        print(f"merged in {merging:.0f} s, scored in {scored - merged:.0f} s,", end=" ")
         print(f"written in {time.perf_counter() - scored:.0f} s")

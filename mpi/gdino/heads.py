@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import MLP, box_convert
+from torchvision.ops import MLP
 
 from mpi.gdino.config import Config
 from mpi.gdino.grid import Grid
@@ -74,5 +74,5 @@ def pick(boxes: Tensor, scores: Tensor, threshold: float, at_least: int = 0) -> 
     """One input's best (query, class) pairs, from boxes (Q, 4) and scores (Q, C)."""
     wanted = max(int((scores >= threshold).sum()), min(at_least, scores.numel()))
     best, pair = scores.flatten().topk(wanted)
-    query, label = pair // scores.shape[1], pair % scores.shape[1]
-    return Detections(box_convert(boxes[query], "cxcywh", "xyxy").clamp(0, 1), best, label)
+    (centre, size), label = boxes[pair // scores.shape[1]].chunk(2, dim=1), pair % scores.shape[1]
+    return Detections(torch.cat([centre - size / 2, centre + size / 2], 1).clamp(0, 1), best, label)
