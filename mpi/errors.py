@@ -3,7 +3,6 @@
 import io
 import re
 import sys
-from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,7 +25,7 @@ def refuse(wrong: Any, message: str) -> None:
 
 
 @contextmanager
-def reading(source: object, kind: str, errors: Any = Exception) -> Iterator[None]:
+def reading(source: object, kind: str, errors: Any = Exception) -> Any:
     """Name the file when a library fails on it: a damaged file can raise almost anything.
 
     Around code of our own, list the `errors`, so that a bug keeps its traceback.
@@ -53,7 +52,7 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors() -> Any:
     """Around a command: whatever its user can mend ends in one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every console can show every class name
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,10 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from pydantic import TypeAdapter
 from safetensors import safe_open
@@ -13,13 +12,13 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from mpi.devices import once
-from mpi.errors import InputError, reading
+from mpi.errors import InputError, reading, refuse
 
 FORMAT = 4  # of our tensor files: weights/formats.py converts the older ones
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Any:
     """The old file stays whole until the new one is."""
     partial = path.with_name(path.name + ".partial")
     try:
@@ -51,8 +50,7 @@ def read_about(path: Path) -> dict[str, Any]:
     """A safetensors file's header, without its tensors. It is empty unless we wrote the file."""
     with reading(path, "safetensors"), safe_open(path, "pt") as file:
         about = json.loads((file.metadata() or {}).get("mpi", "{}"))
-        if about.get("format", FORMAT) > FORMAT:
-            raise InputError(f"{path} has format {about['format']}: upgrade mpi-tuning to read it")
+        refuse((n := about.get("format", 0)) > FORMAT, f"{path} has format {n}: upgrade mpi-tuning")
         return about
 
 

@@ -100,4 +100,4 @@ def test_any_point_is_shown_at_full_size(stand_in, scenes, monkeypatch, capsys):
 
     model = mpi.load(stand_in("t", "hub"))
     show_point(model, scenes / "images/val-1.png", ["people"], "decoder.3.image")
-    assert "h is (21188, 256), and this model adds no p here" in capsys.readouterr().out
+    assert "h is (21324, 256), and this model adds no p here" in capsys.readouterr().out

@@ -8,6 +8,7 @@ import threading
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from helpers import CLASSES, ROOT, stand_in_state, train, wake
@@ -97,13 +98,28 @@ def test_a_training_checkpoint_opens_without_mmengine():
     assert len(state) == 3 and all(isinstance(x, torch.Tensor) for x in state.values())
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_both_of_torchs_formats_are_read_whole_or_not_at_all(tmp_path, zipped):
+    shared, path = torch.randn(6, 4), tmp_path / "a.pth"
+    state = {"all": shared, "part": shared[2:].T, "half": shared.bfloat16(), "n": torch.tensor(7)}
+    meta = {"best": np.float64(0.5), "log": np.arange(3)}
+    torch.save({"meta": meta, "state_dict": state}, path, _use_new_zipfile_serialization=zipped)
+    torch.testing.assert_close(read_weights(path)[0], state, rtol=0, atol=0)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match="a.pth"):
+        read_weights(path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("flag", ["weights", "tuned"])
-def test_pickled_code_is_not_run(tmp_path, flag):
+def test_pickled_code_is_not_run(tmp_path, flag, zipped):
     class Payload:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    torch.save({"state_dict": {}, "meta": Payload()}, tmp_path / "weights.pth")
+    checkpoint = {"state_dict": {}, "meta": Payload()}
+    torch.save(checkpoint, tmp_path / "weights.pth", _use_new_zipfile_serialization=zipped)
+    (tmp_path / "vocab.txt").write_text("[UNK]")
     with pytest.raises(InputError, match="weights.pth"):
         mpi.load(**{flag: tmp_path / "weights.pth"})
     assert not (tmp_path / "ran").exists()

@@ -1,6 +1,5 @@
 """Training batches, cut from the photos as they are needed. Each follows from the seed and step."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, count, groupby, islice, tee
@@ -62,7 +61,7 @@ def choose_tiles(data: Dataset, tiling: Tiling, seed: int) -> list[Tile]:
             pool += [(photo, windows[i]) for i in np.flatnonzero(~seen.any(1))]
     refuse(not tiles, f"{data.name} has no box to train on")
     # Photos with no object are there to teach away false alarms, so their tiles get more room.
-    pools = [(empty, math.ceil(len(tiles) / 8)), (bare, len(tiles))] * (not tiling.paper)
+    pools = [(empty, (len(tiles) + 7) // 8), (bare, len(tiles))] * (not tiling.paper)
     rng = np.random.default_rng(seed)
     return tiles + [pool[i] for pool, most in pools for i in rng.permutation(len(pool))[:most]]
 
@@ -92,7 +91,7 @@ class Batches:
     def __init__(self, data: Dataset, tiling: Tiling, batch_size: int, seed: int = 0) -> None:
         self.tiles = choose_tiles(data, tiling, seed)
         self.data, self.tiling, self.batch_size, self.seed = data, tiling, batch_size, seed
-        self.per_epoch = math.ceil(len(self.tiles) / batch_size)
+        self.per_epoch = len(range(0, len(self.tiles), batch_size))
         self.reader = Reader(painting=tiling.protocol)
 
     def plan(self, steps: range) -> Iterator[list[tuple[Photo, Window, bool]]]:

@@ -16,7 +16,6 @@ REGION = re.compile(r"ignored?([ _-]?regions?)?|don'?t[ _-]?care", re.IGNORECASE
 BACKGROUND = re.compile(r"_*background_*", re.IGNORECASE)
 FLAGS = ("iscrowd", "ignore", "uncertain")  # each makes its box an ignore region
 TRUE = ("1", "1.0", "true")
-Entry = dict[str, Any]
 
 
 def key(id: Any) -> str:
@@ -61,21 +60,21 @@ def read_coco(path: Path, with_files: bool = False, flags: tuple[str, ...] = FLA
     return Dataset(str(path), wording, photos, ids, list(categories), notes, by_name)
 
 
-def entries(listed: list[Any], *needed: str) -> list[Entry]:
+def entries(listed: list[Any], *needed: str) -> list[dict]:
     has = dict.fromkeys(name for entry in listed for name in dict(entry))
     keys = f"must include {', '.join(needed)}, and are {', '.join(list(has)[:20]) or 'none'}"
     refuse(listed and not has.keys() >= set(needed), f"an entry's keys {keys}")
     return listed
 
 
-def by_id(listed: list[Entry], kind: str) -> dict[str, Entry]:
+def by_id(listed: list[dict], kind: str) -> dict[str, dict]:
     refuse(not listed, f"it lists no {kind}")
     [(commonest, count)] = Counter(key(entry["id"]) for entry in listed).most_common(1)
     refuse(count > 1, f"{kind} id {commonest} is listed twice")
     return {key(entry["id"]): entry for entry in listed}
 
 
-def real_classes(categories: dict[str, Entry], used: set[str]) -> dict[str, str]:
+def real_classes(categories: dict[str, dict], used: set[str]) -> dict[str, str]:
     """Ids by name, without ignore regions, and without an unused background or parent category."""
     classes: dict[str, str] = {}
     parents = {up for x in categories.values() if (up := x.get("supercategory")) != x["name"]}
@@ -89,7 +88,7 @@ def real_classes(categories: dict[str, Entry], used: set[str]) -> dict[str, str]
     return classes
 
 
-def bounds(row: Entry) -> list[float]:
+def bounds(row: dict) -> list[float]:
     """x, y, w and h: as given, though drawn from any corner, or else around the polygons."""
     x, y, w, h = (math.nan if v is None else float(v) for v in row.get("bbox") or [0] * 4)
     if not abs(w * h) > 0 and isinstance(polygons := row.get("segmentation"), list):
@@ -98,7 +97,7 @@ def bounds(row: Entry) -> list[float]:
     return [min(x, x + w), min(y, y + h), abs(w), abs(h)]
 
 
-def read_box(row: Entry, labels: dict, size: Any, flags: Any, fates: dict[int, Counter]) -> list:
+def read_box(row: dict, labels: dict, size: Any, flags: Any, fates: dict[int, Counter]) -> list:
     """A row of a photo's table, or nothing. `fates` counts what becomes of each label's boxes."""
     more = row["attributes"] if isinstance(row.get("attributes"), dict) else {}  # CVAT's
     (x, y, w, h), label = bounds(row), labels.get(key(row["category_id"]), -1)

@@ -138,11 +138,9 @@ def to_bytes(array: np.ndarray) -> np.ndarray:
         raise InputError("a colour image array is uint8, uint16 or floats from 0 to 1")
     if array.dtype.kind in "iu" and not (array % 257).any():  # 8 bits that were saved as 16
         return (array >> 8).astype(np.uint8)
-    return stretch(np.where(np.isfinite(array), array, NO_DATA).astype(np.float32))
 
-
-def stretch(x: np.ndarray) -> np.ndarray:
-    """From the scene's darkest value to its brightest, whatever the sensor's defects."""
+    # Stretch from the scene's darkest value to its brightest, whatever the sensor's defects.
+    x = np.where(np.isfinite(array), array, NO_DATA).astype(np.float32)
     # A median along each axis removes dead pixels and lines, and keeps a hot target of 2x2 px.
     smooth = median_filter(median_filter(x, 3, mode="mirror", axes=[0]), 3, mode="mirror", axes=[1])
     # Wider defects are stuck at a limit, or are a border that has the image's extreme value.

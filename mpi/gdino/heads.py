@@ -61,7 +61,7 @@ class Detections(NamedTuple):
     labels: Tensor  # (N,): indices into the classes asked for
 
     def take(self, which: Tensor) -> Self:
-        return self._make(x[which] for x in self)
+        return type(self)(*(x[which] for x in self))
 
 
 def class_scores(logits: Tensor, class_tokens: Tensor) -> Tensor:

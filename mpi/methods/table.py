@@ -54,8 +54,7 @@ def methods_in(text: str) -> list[Method]:
 def default_rate(method: str, width: int, steps: int = SHORT) -> float:
     """A straight line, on log scales, from the best rate for a short run to the paper's for its
     long one. Adam moves a layer's output in proportion to its width, so a wide model needs less."""
-    methods = methods_in(method)
-    short = min(m.wide_rate if m.wide_rate and width > 64 else m.rate * 64 / width for m in methods)
+    short = min(width > 64 and m.wide_rate or m.rate * 64 / width for m in methods_in(method))
     long = 1e-4 * 256 / width
     along = min(1, max(0, math.log(steps / SHORT, LONG / SHORT)))
     return short ** (1 - along) * long**along

@@ -99,13 +99,14 @@ def judge(photo: Photo, found: Detections, label: int, protocol: Protocol) -> tu
     order = np.argsort(-found.scores.numpy(), kind="stable")[: protocol.most_per_class]
     boxes, scores = xywh(found.boxes.double().numpy()[order]), found.scores.numpy()[order]
 
+    low, high = np.array(BANDS).T[..., None]  # (bands, 1) each
     own = (photo.labels == label) | ((photo.labels < 0) & protocol.crowds)
-    counted = in_bands(photo.areas[own]) & ~photo.ignored[own]  # (bands, true boxes)
+    counted = ((low <= photo.areas) & (photo.areas <= high) & ~photo.ignored)[:, own]
     crowd = photo.ignored[own] & protocol.crowds
 
     # A detection that finds nothing is wrong, in the bands that its own size lies in.
-    verdicts = np.where(in_bands(boxes[:, 2] * boxes[:, 3]), WRONG, NEUTRAL).astype(np.int8)
-    verdicts = verdicts[:, None].repeat(len(IOUS), axis=1)
+    inside = (low <= boxes[:, 2:].prod(1)) & (boxes[:, 2:].prod(1) <= high)  # (bands, N)
+    verdicts = np.where(inside, WRONG, NEUTRAL).astype(np.int8)[:, None].repeat(len(IOUS), axis=1)
     free = np.ones((len(BANDS), len(IOUS), len(crowd)), bool)
     for n, overlaps in overlapping(boxes, xywh(photo.boxes[own]), crowd):
         # It takes the free true box that it overlaps most, a counted one if it can. Of equals,
@@ -133,10 +134,6 @@ def errors(photo: Photo, found: Detections) -> tuple[list[int], int]:
     judged = [judge(photo, found, label, OURS) for label in sorted(labels)]
     false = sum(int((verdicts[-1, 0] == WRONG).sum()) for _, verdicts, _, _ in judged)
     return [i for *_, missed in judged for i in missed.tolist()], false
-
-
-def in_bands(areas: np.ndarray) -> np.ndarray:
-    return np.array([(low <= areas) & (areas <= high) for low, high in BANDS])
 
 
 def xywh(boxes: np.ndarray) -> np.ndarray:

@@ -13,7 +13,6 @@ from mpi.data.batches import Batch
 from mpi.errors import printable
 from mpi.results.metrics import errors
 
-Mark = tuple[list[float], str, str]  # a box, its colour and its caption
 FONT = ImageFont.truetype(findfont("DejaVu Sans"), 13)
 WIDTH, ZOOMS = 1200, 6  # of a panel in px, and the magnified places under it
 COLOURS = [f"hsl({137 * label % 360},100%,65%)" for label in range(256)]  # golden steps apart
@@ -65,8 +64,8 @@ def draw_detections(image: Any, panels: dict, classes: list, path: Path, truth: 
     sheet.save(path, compress_level=1)
 
 
-def view(image: Image.Image, box: list[float], marks: list[Mark], side: int) -> Image.Image:
-    """The part of the image in `box`, resized to a longer side of `side` px."""
+def view(image: Image.Image, box: list[float], marks: list[tuple], side: int) -> Image.Image:
+    """The part of the image in `box`, `side` px long, with each mark's box, colour and caption."""
     start = np.clip(box[:2], 0, np.subtract(image.size, 1))
     end = np.clip(box[2:], start + 1, image.size)
     scale = side / max(end - start)

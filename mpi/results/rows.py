@@ -3,7 +3,6 @@
 import json
 from array import array
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ ROW = '{"image_id": %s, "category_id": %s, "bbox": [%.4f, %.4f, %.4f, %.4f], "sc
 
 
 @once
-def write_results(path: Path, found: list[Detections], image_ids: list, category_ids: list) -> None:
+def write_results(path: Any, found: list[Detections], image_ids: list, category_ids: list) -> None:
     """Image by image, because SODA-D gives millions of boxes. json.dumps takes twice as long."""
     categories = list(map(json.dumps, category_ids))
     with replacing(path) as file:

@@ -3,7 +3,6 @@
 import re
 from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,12 +14,11 @@ from mpi.run.folder import STATE, default_folder
 from mpi.settings import EvalSettings, Settings, TrainSettings
 from mpi.weights.tuned import read_header, tuned_file
 
-Flags = dict[str, Any]
 PAPER = {"lr": 1e-4, "batch_size": 16, "epochs": 12, "tile": 800, "overlap": 150, "enlarge": 1.5}
 DEMO = {"weights": "nano", "batch_size": 8, "max_steps": 150}
 DATA = {"data", "annotations", "images", "val_annotations", "val_images"}
 FREE = DATA | {"weights", "tuned", "device", "micro_batch", "workers"}  # to change on resuming
-READERS: Flags = {"classes": typed_classes, "method": method_name}
+READERS: dict = {"classes": typed_classes, "method": method_name}
 READERS["points"] = lambda text: select_points(list(typed_classes(f"{text},")))
 
 
@@ -28,11 +26,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse(kind: type[Settings], argv: list[str] | None) -> Flags:
+def parse(kind: type[Settings], argv: list[str] | None) -> dict:
     """Only the flags that were given, and those that --paper stands for."""
     parser = ArgumentParser(usage=SUPPRESS, description=kind.__doc__, allow_abbrev=False)
     for name, field in kind.model_fields.items():
-        how: Flags = {"action": "store_true"} if field.annotation is bool else {}
+        how: dict = {"action": "store_true"} if field.annotation is bool else {}
         how |= {"nargs": "+"} if field.annotation == list[Path] else {}
         if text := (field.description or "").format(field.default):
             parser.add_argument(flag(name), help=text, default=SUPPRESS, **how)
@@ -49,7 +47,7 @@ def parse(kind: type[Settings], argv: list[str] | None) -> Flags:
     return given
 
 
-def stored_in(folder: Path, given: Flags) -> Flags:
+def stored_in(folder: Path, given: dict) -> dict:
     """The settings of the run in this folder, without its data if that is given anew."""
     with reading(folder / STATE, "training state"):
         stored = read_header(folder / STATE)["settings"] if (folder / STATE).exists() else {}
@@ -61,9 +59,9 @@ def stored_in(folder: Path, given: Flags) -> Flags:
     return stored
 
 
-def new_run(given: Flags) -> TrainSettings:
+def new_run(given: dict) -> TrainSettings:
     """A tuned file brings its method, and the run that wrote it brings its data."""
-    flags: Flags = {}
+    flags: dict = {}
     if "tuned" in given:
         path = tuned_file(given["tuned"])
         tuning, stored = read_header(path)["tuning"], stored_in(path.parent, given)

@@ -4,7 +4,6 @@ moments added. All randomness follows from the seed and the step, so none is sto
 import json
 import re
 import shutil
-from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,7 @@ def default_folder(s: Settings, ahead: int = 0) -> Path:
 
 
 @contextmanager
-def with_folder(s: Any) -> Iterator[Any]:
+def with_folder(s: Any) -> Any:
     """The settings, with an `out` that no other run has while this one lasts."""
 
     def claim() -> Path:

@@ -84,5 +84,4 @@ class Shared:
             return
         if unused := [point for point, p_i in self.p.items() if p_i.grad is None]:
             raise RuntimeError(f'{unused[0]} is in POINTS, but no layer adds p["{unused[0]}"]')
-        made, gradients = zip(*((made, cut.grad) for made, cut in self.pairs), strict=True)
-        torch.autograd.backward(made, gradients)
+        torch.autograd.backward([x for x, _ in self.pairs], [cut.grad for _, cut in self.pairs])

@@ -4,7 +4,6 @@ import hashlib
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from mpi.data.dataset import Dataset
 from mpi.files import FORMAT, read_about
 from mpi.tuning import Tuning
 
-Header = dict[str, Any]
 NANO = "e292e9047963c274"  # its fingerprint
 BY_PLACE = -1.0  # the cut-off of format 1, which held out places in the list of images
 
@@ -36,7 +34,7 @@ class OldTuning(Tuning):
         return out
 
 
-def upgrade(about: Header, folder: Path) -> Header:
+def upgrade(about: dict, folder: Path) -> dict:
     if about["format"] == FORMAT:
         return about
     about = about if "tuning" in about else as_tuned_file(about, folder)
@@ -49,7 +47,7 @@ def upgrade(about: Header, folder: Path) -> Header:
     return about | {"tuning": {"words": tuning["classes"]} | tuning}
 
 
-def as_tuned_file(about: Header, folder: Path) -> Header:
+def as_tuned_file(about: dict, folder: Path) -> dict:
     """A checkpoint had the same facts under other names."""
     old, flags = about["settings"], about.get("flags", {})
     settings = {name[2:].replace("-", "_"): old[name] for name in old if name.startswith("--")}

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import pickle
 import re
+import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
 
-from mpi.errors import InputError, explain, reading
+from mpi.errors import InputError, explain, reading, refuse
 from mpi.files import read_about, read_tensors
 
 TUNED = "tuned.safetensors"
@@ -20,15 +23,25 @@ RELEASED = {
     "large": "openmmlab-community/mm_grounding_dino_large_o365v2_oiv6_goldg",
 }
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.pth)(?<!\.safetensors)")
-# What mmengine pickles beside the tensors. Each is read as an Inert, so none of it runs.
-PICKLED = ["mmengine.logging.history_buffer.HistoryBuffer", "numpy.dtype", "numpy.ndarray"]
-PICKLED += ["builtins.getattr", "__builtin__.getattr"]
-PICKLED += [f"numpy.{x}core.multiarray.{f}" for x in ("", "_") for f in ("scalar", "_reconstruct")]
+BUILT: dict[str, Any] = {"OrderedDict": OrderedDict, "LongStorage": torch.long}
+BUILT |= {"FloatStorage": torch.float, "HalfStorage": torch.half, "BFloat16Storage": torch.bfloat16}
+BUILT["_rebuild_tensor_v2"] = lambda x, start, size, stride, *_: x.as_strided(size, stride, start)
 
 
-class Inert:
-    def __init__(self, *ignored: Any) -> None: ...
-    def __setstate__(self, ignored: Any) -> None: ...
+class Checkpoint(pickle.Unpickler):
+    """It builds tensors and dictionaries. All else becomes an Inert, so none of it runs. torch's
+    own safe reader refuses the format that is no zip file, in which mmdetection publishes."""
+
+    class Inert:
+        def __init__(self, *ignored: Any) -> None: ...
+        def __setstate__(self, ignored: Any) -> None: ...
+
+    def find_class(self, module: str, name: str) -> Any:
+        return BUILT.get(name, self.Inert)
+
+    def persistent_load(self, id: Any) -> torch.Tensor:
+        _, dtype, key, _, length = id[:5]
+        return vars(self).setdefault(key, torch.empty(length, dtype=dtype))  # to be filled
 
 
 def is_local(weights: str) -> bool:
@@ -68,18 +81,24 @@ def download(repository: str, file: str, advice: str) -> Path:
     try:
         return Path(hf_hub_download(repository, file))
     except Exception as error:
-        source = f"{file} from huggingface.co/{repository}"
         cause = explain(error.__cause__ or error)  # the hub's own error only blames the cache
+        source = f"{file} from huggingface.co/{repository}"
         raise InputError(f"cannot get {source} ({cause}): {advice}") from error
 
 
 def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     if path.suffix == ".safetensors":
         return read_tensors(path), read_about(path)
-    inert: list[Any] = [(Inert, name) for name in PICKLED]
-    with reading(path, "a checkpoint of plain tensors"), torch.serialization.safe_globals(inert):
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        return dict(checkpoint.get("state_dict", checkpoint)), {}
+    with reading(path, "a checkpoint of plain tensors"), path.open("rb") as file:
+        folder = file.peek(2).startswith(b"PK") and next(zipfile.Path(path).iterdir())
+        pickles: Any = [(folder / "data.pkl").open("rb")] if folder else [file] * 4  # three headers
+        *_, found = [(reader := Checkpoint(source)).load() for source in pickles]
+        for key in [*vars(reader)] if folder else Checkpoint(file).load():
+            source: Any = (folder / "data" / key).open("rb") if folder else file.read(8) and file
+            raw = vars(reader).pop(key).view(torch.uint8).numpy()
+            refuse(source.readinto(raw) < len(raw), "it is cut short")
+        refuse(vars(reader), "it lacks the values of a tensor")
+        return dict(found.get("state_dict", found)), {}
 
 
 def bert_vocabulary(folder: Path) -> dict[str, int]:
