@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 
 PIECE = 1024  # tokens
-AMD = torch.cpu.get_capabilities().get("sse4a", False)  # no other maker's processors have this
+AMD = all(map(torch.cpu.get_capabilities().get, ["sse4a", "avx512_f"]))  # only AMD has the first
 # Not cuDNN's: with a mask and a length of 64 modulo 128, its gradient can be NaN (pytorch #196678).
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -30,7 +30,7 @@ def in_pieces(f: Any, x: torch.Tensor) -> torch.Tensor:
 
 class AsConvolutions(torch.overrides.TorchFunctionMode):
     """A linear layer is a 1x1 convolution. torch gives that to oneDNN in place of MKL, which leaves
-    up to half of an AMD processor's rate unused. A mode holds only in the thread that enters it."""
+    half the rate of an AMD with AVX-512 unused. A mode holds only in the thread that enters it."""
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if f is F.linear and len(args) == 3 and not torch.is_autocast_enabled("cpu"):
