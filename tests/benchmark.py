@@ -125,8 +125,13 @@ def measure(side, task, folder, args):
         if gpu:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() / 1e9 if gpu else peak_gigabytes()
-    return statistics.median(seconds[1:]), peak
+    return statistics.median(seconds[1:]), peak_memory()
+
+
+def peak_memory():
+    """In gigabytes: of the GPU if there is one, or else of the process."""
+    gpu = torch.cuda.is_available()
+    return torch.cuda.max_memory_allocated() / 1e9 if gpu else peak_gigabytes()
 
 
 def rates():

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import numpy as np
 import torch
 import transformers
-from benchmark import alone, hardware, peak_gigabytes
+from benchmark import alone, hardware, peak_memory
 from helpers import CLASSES, write_stand_in
 from peer import Peer
 from PIL import Image
@@ -82,8 +82,7 @@ def measure(side, folder, photos):
         with devices.autocast(device, None):
             detect(photo)
         seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else peak_gigabytes()
-    return statistics.median(seconds[1:]), peak
+    return statistics.median(seconds[1:]), peak_memory()
 
 
 def write_photo(folder, size):

@@ -102,6 +102,8 @@ def test_a_training_checkpoint_opens_without_mmengine():
 def test_both_of_torchs_formats_are_read_whole_or_not_at_all(tmp_path, zipped):
     shared, path = torch.randn(6, 4), tmp_path / "a.pth"
     state = {"all": shared, "part": shared[2:].T, "half": shared.bfloat16(), "n": torch.tensor(7)}
+    state |= {str(kind): shared.to(kind) for kind in (torch.double, torch.int32, torch.bool)}
+    state["parameter"] = torch.nn.Parameter(shared + 1)
     meta = {"best": np.float64(0.5), "log": np.arange(3)}
     torch.save({"meta": meta, "state_dict": state}, path, _use_new_zipfile_serialization=zipped)
     torch.testing.assert_close(read_weights(path)[0], state, rtol=0, atol=0)

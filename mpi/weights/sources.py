@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
+from torch.serialization import StorageType
 
 from mpi.errors import InputError, explain, reading, refuse
 from mpi.files import read_about, read_tensors
@@ -23,8 +24,7 @@ RELEASED = {
     "large": "openmmlab-community/mm_grounding_dino_large_o365v2_oiv6_goldg",
 }
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.pth)(?<!\.safetensors)")
-BUILT: dict[str, Any] = {"OrderedDict": OrderedDict, "LongStorage": torch.long}
-BUILT |= {"FloatStorage": torch.float, "HalfStorage": torch.half, "BFloat16Storage": torch.bfloat16}
+BUILT: dict[str, Any] = {"OrderedDict": OrderedDict, "_rebuild_parameter": lambda x, *_: x}
 BUILT["_rebuild_tensor_v2"] = lambda x, start, size, stride, *_: x.as_strided(size, stride, start)
 
 
@@ -37,7 +37,7 @@ class Checkpoint(pickle.Unpickler):
         def __setstate__(self, ignored: Any) -> None: ...
 
     def find_class(self, module: str, name: str) -> Any:
-        return BUILT.get(name, self.Inert)
+        return StorageType(name).dtype if name.endswith("Storage") else BUILT.get(name, self.Inert)
 
     def persistent_load(self, id: Any) -> torch.Tensor:
         _, dtype, key, _, length = id[:5]
